@@ -47,8 +47,8 @@ def feature_loader(run: Run, **options: Any) -> None:
 
 def queues(run: Run, workers: int) -> None:
     """A reader process, worker processes and a batching thread, with our decoder and none of the usual sleeps."""
+    from torch_loaders.formats.records.source import Records
     from torch_loaders.recipes._feature_worker import parse_features
-    from torch_loaders.sources.records import Records
 
     context = multiprocessing.get_context("fork")
     inputs, outputs = ([context.Queue(2 * BATCH) for _ in range(workers)] for _ in range(2))

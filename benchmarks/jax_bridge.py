@@ -27,7 +27,7 @@ def _start_jax() -> Any:
     """With the backend started and every contender's way of transfer used once."""
     import jax
 
-    from torch_loaders.bridges.jax_arrays import to_default_device
+    from torch_loaders.frameworks.jax.arrays import to_default_device
 
     batch = np.zeros((BATCH, LENGTH), np.int32)
     jax.block_until_ready([put(batch) for put in (jax.device_put, jax.numpy.asarray, to_default_device)])

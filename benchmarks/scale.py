@@ -84,8 +84,8 @@ def worker_growth(run: Run) -> None:
 
 def prepare_billion(run: Run) -> None:
     """10^9 documents, 10^12 tokens: a real saved folder whose 10,000 parts are links to one of 100,000 documents."""
-    from torch_loaders.storage.cache.saved_folder import MANIFEST, part_name
-    from torch_loaders.storage.cache.sealed import read_sealed, write_sealed
+    from torch_loaders.cache.checked_json import read_sealed, write_sealed
+    from torch_loaders.cache.saved_folder import MANIFEST, part_name
 
     folder = run.kept / "scale-billion"
     random_documents(100_000, 1000).save(folder, overwrite=True)

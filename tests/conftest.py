@@ -1,4 +1,8 @@
+import os
+
 import pytest
+
+from torch_loaders import Topology
 
 
 @pytest.fixture(autouse=True)
@@ -12,3 +16,13 @@ def cache_folder(tmp_path_factory, monkeypatch):
 def pytest_make_parametrize_id(val, argname):
     """Binary data stays out of test ids: a gzip header holds the time, and xdist's workers must agree on the ids."""
     return argname if isinstance(val, bytes) and not val.isascii() else None
+
+
+@pytest.fixture(autouse=True)
+def no_launcher(monkeypatch):
+    for name in list(os.environ):
+        if name in ("RANK", "WORLD_SIZE", "LOCAL_RANK") or name.startswith(("SM_", "OMPI_", "SLURM_", "PMI_", "MV2_")):
+            monkeypatch.delenv(name)
+    yield
+    Topology.register(None)
+    Topology.inherit(None)

@@ -25,7 +25,7 @@ from pathlib import Path
 
 import pytest
 
-from torch_loaders.storage.remote import filesystem
+from torch_loaders.io.remote import filesystem
 
 HOST = "127.0.0.1"
 KEY, SECRET = "test-key", "test-secret"

@@ -10,13 +10,18 @@ import pytest
 PACKAGE = Path(__file__).parent.parent / "torch_loaders"
 LAYERS = [
     ["core"],
-    ["storage"],
-    ["parallel"],
+    ["io"],
+    ["distributed"],
     ["transforms"],
-    ["bridges"],
+    ["workers"],
+    ["tokenize", "cache"],
+    ["sources"],
+    ["formats"],
+    ["frameworks", "sagemaker"],
     ["inspection"],
     ["pipe"],
-    ["sources"],
+    ["api"],
+    ["detect"],
     ["recipes", "smp", "huggingface"],
     ["cli"],
     ["__init__", "__main__"],
@@ -27,14 +32,14 @@ PICKLERS = {"pickle", "_pickle", "cloudpickle", "dill", "joblib", "marshal", "sh
 LOADERS = {"torch.load", "numpy.load", "pandas.read_pickle"}
 # These unpickle only bytes that a process of the same job has just made in memory.
 MESSENGERS = {
-    "bridges/loader.py",
-    "parallel/exchange.py",
-    "parallel/messages.py",
-    "parallel/pickling.py",
-    "parallel/processes.py",
+    "frameworks/loader.py",
+    "distributed/exchange.py",
+    "distributed/messages.py",
+    "workers/pickling.py",
+    "workers/processes.py",
     "pipe.py",
     "recipes/_queue_workers.py",
-    "transforms/tokenizer/source.py",
+    "tokenize/source.py",
 }
 
 
@@ -76,7 +81,11 @@ def private_imports(file, tree):
 
 def unpickling(file, tree):
     known = dict(imports(file, tree))
-    found = [name for name in known.values() if name.split(".")[0] in PICKLERS and layer_of(file) == "storage"]
+    found = [
+        name
+        for name in known.values()
+        if name.split(".")[0] in PICKLERS and layer_of(file) in ("io", "cache", "formats")
+    ]
     for node in ast.walk(tree):
         if isinstance(node, ast.keyword) and node.arg == "allow_pickle" and ast.unparse(node.value) != "False":
             found.append(node.arg)
@@ -107,16 +116,16 @@ def test_the_package_keeps_the_rule(rule):
 @pytest.mark.parametrize(
     ("rule", "file", "code"),
     [
-        (imports_out_of_order, "core/a.py", "from ..storage.paths import is_url"),
-        (imports_out_of_order, "storage/cache/a.py", "def f():\n from ... import pipe"),
-        (imports_out_of_order, "parallel/a.py", "if TYPE_CHECKING:\n import torch_loaders.pipe"),
+        (imports_out_of_order, "core/a.py", "from ..io.paths import is_url"),
+        (imports_out_of_order, "formats/csv/a.py", "def f():\n from ... import pipe"),
+        (imports_out_of_order, "workers/a.py", "if TYPE_CHECKING:\n import torch_loaders.pipe"),
         (imports_out_of_order, "sources/a.py", "from torch_loaders import read_csv"),
         (imports_out_of_order, "sources/a.py", "import torch_loaders as tl"),
         (imports_out_of_order, "smp.py", "from .recipes import arrays"),
-        (private_imports, "recipes/a.py", "from ..parallel.processes import _stop"),
-        (unpickling, "storage/a.py", "import pickle"),
+        (private_imports, "recipes/a.py", "from ..workers.processes import _stop"),
+        (unpickling, "cache/a.py", "import pickle"),
         (unpickling, "core/a.py", "from pickle import loads as read\nread(data)"),
-        (unpickling, "sources/a.py", "from ..parallel.pickling import loads\nloads(data)"),
+        (unpickling, "sources/a.py", "from ..workers.pickling import loads\nloads(data)"),
         (unpickling, "pipe.py", "import pickle\npickle.load(file)"),
         (unpickling, "sources/a.py", "import numpy as np\nnp.load(path)"),
         (unpickling, "sources/a.py", "read_array(file, allow_pickle=True)"),

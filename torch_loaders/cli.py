@@ -17,15 +17,15 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from . import __version__
+from .cache.folder import cache_directory
+from .cache.node import Cache
+from .cache.upkeep import CacheInfo, list_caches, prune
 from .core.errors import DataError, LoaderError
+from .detect import READERS, open_paths
+from .distributed.launcher import from_environment
 from .inspection.display import Line, Table, as_text, counted, in_bytes, shortened, visible
 from .inspection.survey import Survey, check_source, chunks_of
-from .parallel.launcher import from_environment
 from .pipe import Pipe
-from .sources.detect import READERS, open_paths
-from .storage.cache.folder import cache_directory
-from .storage.cache.upkeep import CacheInfo, list_caches, prune
-from .transforms.cache import Cache
 
 logger = logging.getLogger("torch_loaders")
 

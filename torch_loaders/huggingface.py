@@ -13,11 +13,11 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from .bridges.arrays import to_tensors
-from .bridges.loader import Loader
 from .core.columns import Columns
 from .core.errors import StateError, import_extra
 from .core.indexed import Indexed
+from .frameworks.arrays import to_tensors
+from .frameworks.loader import Loader
 from .pipe import Pipe
 from .transforms.batch import make_batches
 

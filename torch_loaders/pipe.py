@@ -13,43 +13,45 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, IterDataPipe
 
-from .bridges.accelerate import divided_by_accelerate
-from .bridges.arrays import ToDevice, to_numpy, to_tensors
-from .bridges.datapipe import PipeDataPipe
-from .bridges.loader import Loader
-from .bridges.prefetching import prefetch
-from .core.cursor import Cursor, Worker
+from .cache.node import Cache
+from .cache.save import save
 from .core.errors import check_int
-from .core.feed import Converted, Feed
 from .core.indexed import Indexed
 from .core.mapped import with_stage
 from .core.node import Node
 from .core.stage import Stage
+from .core.state.cursor import Cursor, Worker
+from .core.state.feed import Converted, Feed
+from .distributed.pipeline import for_pipeline
+from .distributed.topology import Topology
+from .frameworks.accelerate import divided_by_accelerate
+from .frameworks.arrays import ToDevice, to_numpy, to_tensors
+from .frameworks.datapipe import PipeDataPipe
+from .frameworks.loader import Loader
 from .inspection.head import Head, head
 from .inspection.overview import overview_html, overview_text
 from .inspection.profile import Profile, profile
 from .inspection.summary import Summary, summary
 from .inspection.trace import Trace, trace
-from .parallel.pipeline import for_pipeline
-from .parallel.topology import Topology
-from .parallel.workers import current_worker, topology_for_workers
-from .transforms import batch, limit, pack, repeat, shard, shuffle
+from .sagemaker.jobs import check_not_divided
+from .tokenize.chat import TokenizeChat
+from .tokenize.text import Tokenize
+from .transforms import batch, limit, repeat, shard, shuffle
 from .transforms.apply import Apply
-from .transforms.bucket import bucket
-from .transforms.cache import Cache
-from .transforms.chat import TokenizeChat
-from .transforms.crop import Crop
 from .transforms.flat_map import Filter, FlatMap
-from .transforms.labels import WithLabels
 from .transforms.map import Convert, Map, MapBatches, RandomMap
-from .transforms.mix_report import mix_report
-from .transforms.pad import Pad
-from .transforms.parallel_map import parallel_map
-from .transforms.save import save
+from .transforms.mix.report import mix_report
 from .transforms.select import Rename, Select
-from .transforms.seq2seq import DecoderInputs
 from .transforms.split import split
-from .transforms.tokenize import Tokenize
+from .transforms.tokens import pack
+from .transforms.tokens.bucket import bucket
+from .transforms.tokens.crop import Crop
+from .transforms.tokens.labels import WithLabels
+from .transforms.tokens.pad import Pad
+from .transforms.tokens.seq2seq import DecoderInputs
+from .workers.info import current_worker, topology_for_workers
+from .workers.parallel_map import parallel_map
+from .workers.prefetching import prefetch
 
 Folder = str | os.PathLike[str]
 
@@ -250,6 +252,8 @@ class Pipe(IterableDataset[Any]):
         `tail` is what becomes of the rows that do not fill a last turn: `"drop"` them, `"wrap"` around to the first
         rows, `"mask"` (wrap, and add a boolean column `valid`), or let the ranks end `"uneven"`.
         """
+        if rank is None and world_size is None and topology is None:
+            check_not_divided(self._feed.node)
         return self._then(shard.shard, rank, world_size, tail, by, topology)
 
     def batch(self, size: int, drop_last: bool = False, *, pad: str | None = None) -> Pipe:
@@ -290,7 +294,7 @@ class Pipe(IterableDataset[Any]):
         `sharding` is a `Sharding`, a device, or a dict of those by column. Across JAX processes, a bare `shard()`
         upstream reads the rows that it asks for.
         """
-        from .bridges.jax import to_jax
+        from .frameworks.jax.feed import to_jax
 
         return self._delivered(to_jax(self._feed, sharding))
 

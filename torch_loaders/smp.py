@@ -19,10 +19,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 from .core.errors import LoaderError
-from .parallel import messages, smp_alias
-from .parallel.smp_config import read_config
-from .parallel.smp_job import CommGroup, Job, RankType
-from .parallel.topology import SMP_MODULE
+from .distributed import messages
+from .distributed.topology import SMP_MODULE
+from .sagemaker import smp_alias
+from .sagemaker.smp_config import read_config
+from .sagemaker.smp_job import CommGroup, Job, RankType
 
 WORLD, PP_GROUP, TP_GROUP, RDP_GROUP, DP_GROUP, MP_GROUP = CommGroup
 
@@ -216,6 +217,6 @@ def _run_script(arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    from . import smp  # the script must share the module that the rest of the library sees
+    from . import smp
 
     smp._run_script(sys.argv[1:])

@@ -15,8 +15,8 @@ import numpy as np
 import torch_loaders as tl
 from tests.cache.helpers import VALUES, exact_items
 from tests.support import documents, items
-from torch_loaders.storage.cache import part_writer
-from torch_loaders.storage.cache.layout import CACHE_FORMAT
+from torch_loaders.cache import part_writer
+from torch_loaders.cache.layout import CACHE_FORMAT
 
 DATA = Path(__file__).parents[1] / "data"
 ROWS = [row | {"text": f"row {row['id']}"} for row in documents(24)]

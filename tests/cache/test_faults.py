@@ -15,8 +15,8 @@ import pytest
 import torch_loaders as tl
 from tests.cache.helpers import ROWS, Forked, cached, corpus, die, flip_byte, in_fresh_process, parts_in
 from tests.support import documents, ids, items, write_files, write_jsonl
-from torch_loaders.storage.cache import part_writer
-from torch_loaders.storage.cache.upkeep import prune
+from torch_loaders.cache import part_writer
+from torch_loaders.cache.upkeep import prune
 
 
 def wait_for(path):

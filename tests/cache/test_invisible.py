@@ -9,7 +9,7 @@ import pytest
 import torch_loaders as tl
 from tests.cache.helpers import ROWS, cached, corpus, exact, exact_items, node_of, odd_rows
 from tests.support import GPT2, documents, items, write_files, write_jsonl
-from torch_loaders.storage.cache import part_writer, segments
+from torch_loaders.cache import part_writer, segments
 
 
 def through_files(folder, rows, seed):

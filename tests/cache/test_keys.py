@@ -19,8 +19,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import torch_loaders as tl
 from tests.cache.helpers import ROWS, cached, corpus, node_of, parts_in
 from tests.support import ids, items, write_jsonl
-from torch_loaders.storage.cache.folder import CacheFolder
-from torch_loaders.storage.cache.keys import Fingerprints
+from torch_loaders.cache.folder import CacheFolder
+from torch_loaders.cache.keys import Fingerprints
 
 
 def test_a_new_file_costs_only_itself(tmp_path, cache_folder):
@@ -54,7 +54,7 @@ def test_moved_and_fetched_again_rebuilds_nothing(tmp_path, cache_folder):
 def test_a_warm_start_reads_no_source(tmp_path, monkeypatch):
     data = corpus(tmp_path)
     len(cached(data))
-    monkeypatch.setattr("torch_loaders.storage.paths.SourceFile.open", lambda file: pytest.fail("opened"))
+    monkeypatch.setattr("torch_loaders.io.paths.SourceFile.open", lambda file: pytest.fail("opened"))
     assert items(cached(data)) == ROWS
 
 

@@ -9,7 +9,7 @@ import torch_loaders as tl
 from tests.cache.helpers import exact_items, node_of, parts_in
 from tests.cache.samples import DATA, ROWS, pipes, source
 from tests.support import items, through_json
-from torch_loaders.storage.cache.upkeep import list_caches
+from torch_loaders.cache.upkeep import list_caches
 
 SAMPLE = DATA / "format-1"
 

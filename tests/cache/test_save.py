@@ -21,8 +21,8 @@ from tests.cache.helpers import (
     odd_rows,
 )
 from tests.support import ids, items, write_jsonl
-from torch_loaders.storage.cache import part_writer
-from torch_loaders.storage.cache.sealed import seal, unseal
+from torch_loaders.cache import part_writer
+from torch_loaders.cache.checked_json import seal, unseal
 
 
 @pytest.mark.parametrize("cache", [False, True])

@@ -12,7 +12,7 @@ import torch_loaders as tl
 from tests.cache.helpers import ROWS, Forked, cached, corpus, die, in_fresh_process, node_of, parts_in
 from tests.ranks import run_ranks
 from tests.support import ids, items, write_jsonl
-from torch_loaders.storage.cache.upkeep import list_caches, prune
+from torch_loaders.cache.upkeep import list_caches, prune
 
 DAY = 86400
 

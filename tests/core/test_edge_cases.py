@@ -7,7 +7,7 @@ import pytest
 
 import torch_loaders as tl
 from tests.support import ids
-from torch_loaders.transforms.by_length import STREAM_RUN
+from torch_loaders.transforms.tokens.by_length import STREAM_RUN
 
 PAIR = [{"input_ids": [5, 6, 7], "labels": [8]}]
 

@@ -11,7 +11,7 @@ import torch_loaders as tl
 from tests.inspection.corpus import write_documents
 from tests.inspection.test_trace import PIPES
 from tests.support import items, plain
-from torch_loaders.core.feed import Start
+from torch_loaders.core.state.feed import Start
 from torch_loaders.inspection import profile, timing
 from torch_loaders.inspection.tree import first_items
 

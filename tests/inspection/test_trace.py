@@ -97,7 +97,7 @@ def test_random_compositions(docs, others):
 
 
 def test_text_traced_through_a_real_tokenizer(tmp_path):
-    from tests.tokenizing.tokenizers_under_test import odd_texts, reference
+    from tests.tokenize.tokenizers_under_test import odd_texts, reference
 
     write_jsonl(tmp_path / "a.jsonl.gz", [{"text": text} for text in odd_texts(30)])
     pipe = tl.read_jsonl(tmp_path).tokenize(GPT2).cache().pack(64).shuffle().batch(4)

@@ -9,7 +9,7 @@ import pytest
 import torch_loaders as tl
 from tests.ranks import run_ranks
 from tests.support import items, plain
-from tests.tokenizing.tokenizers_under_test import GPT2, T5, load, reference
+from tests.tokenize.tokenizers_under_test import GPT2, T5, load, reference
 from torch_loaders.recipes.seq2seq import DataPrepare
 
 MARKERS = "<THING_START> <THING_END> <PROPERTY_START> <PROPERTY_END> <NAME> <DESC> SIG UNIT DATA_TYPE"

@@ -10,10 +10,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import torch_loaders as tl
-from tests.sources.reading import read_with_resumes, small_blocks, write  # noqa: F401
-from torch_loaders.sources.csv import Csv
-from torch_loaders.sources.jsonl import JsonLines
-from torch_loaders.sources.text import PlainText
+from tests.formats.reading import read_with_resumes, small_blocks, write  # noqa: F401
+from torch_loaders.formats.csv.format import Csv
+from torch_loaders.formats.jsonl.format import JsonLines
+from torch_loaders.formats.text import PlainText
 
 # ruff: noqa: F811 (fixtures are imported)
 

@@ -128,7 +128,7 @@ def test_a_fork_while_another_thread_imports_does_not_hang(waits, tmp_path, monk
     (tmp_path / f"{name}.py").write_text("import os, time\nIMPORTER = os.getpid()\ntime.sleep(0.3)\nLAST = 7\n")
     monkeypatch.syspath_prepend(tmp_path)
     if not waits:  # as if the import began just before the fork
-        monkeypatch.setattr("torch_loaders.parallel.start_method.wait_for_imports", lambda: None)
+        monkeypatch.setattr("torch_loaders.workers.start_method.wait_for_imports", lambda: None)
     pipe = tl.from_iterable([name]).map(importlib.import_module).map(lambda module: (module.LAST, module.IMPORTER))
     in_thread = iter(pipe.prefetch())
     wait_until(lambda: name in sys.modules)

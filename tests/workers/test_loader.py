@@ -73,8 +73,10 @@ def test_pinning_runs_ahead_in_a_thread_with_the_callers_device(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 5)
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: devices.update({threading.get_ident(): device}))
-    monkeypatch.setattr("torch_loaders.bridges.loader._has_accelerator", lambda: True)
-    monkeypatch.setattr("torch_loaders.bridges.loader.pin_memory", lambda item: (item, devices[threading.get_ident()]))
+    monkeypatch.setattr("torch_loaders.frameworks.loader._has_accelerator", lambda: True)
+    monkeypatch.setattr(
+        "torch_loaders.frameworks.loader.pin_memory", lambda item: (item, devices[threading.get_ident()])
+    )
     assert list(tl.from_iterable(range(2)).loader(num_workers=1, pin_memory=True)) == [(0, 5), (1, 5)]
 
 

@@ -17,8 +17,8 @@ import torch
 import torch_loaders as tl
 from tests.support import plain
 from tests.workers.watching import IN_PROCESSES, KINDS, WAYS, baseline, left_since, source, workers
-from torch_loaders.parallel.channel import Channel
-from torch_loaders.parallel.pickling import dumps, loads
+from torch_loaders.workers.channel import Channel
+from torch_loaders.workers.pickling import dumps, loads
 
 
 def shared_bytes():

@@ -6,24 +6,25 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from ..cache.node import Cache
+from ..cache.parts import Parts
 from ..core.errors import DataError
 from ..core.indexed import Indexed
 from ..core.mapped import Mapped
 from ..core.node import Node
 from ..core.stream import Stream
-from ..storage.cache.parts import Parts
-from ..storage.faults import CountingFormat
-from ..storage.paths import SourceFile, is_url
-from ..transforms.bucket import Bucket, StreamBucket
-from ..transforms.by_length import STREAM_RUN
-from ..transforms.cache import Cache
-from ..transforms.fit import StreamFit
+from ..io.faults import CountingFormat
+from ..io.paths import is_url
+from ..io.source_file import SourceFile
+from ..tokenize import files
 from ..transforms.limit import StreamRange
-from ..transforms.pack import Pack
-from ..transforms.packed_rows import IndexedPacked
-from ..transforms.sequences import TOKENS
 from ..transforms.shuffle import BufferShuffle, Reorder, Shuffle
-from ..transforms.tokenizer import files
+from ..transforms.tokens.bucket import Bucket, StreamBucket
+from ..transforms.tokens.by_length import STREAM_RUN
+from ..transforms.tokens.fit import StreamFit
+from ..transforms.tokens.pack import Pack
+from ..transforms.tokens.packed_rows import IndexedPacked
+from ..transforms.tokens.padding import TOKENS
 from .tokens import tokenizers_in
 from .tree import knows_lengths, running, with_children
 

@@ -6,21 +6,21 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from ..cache.node import Cache
 from ..core.columns import Columns
-from ..core.cursor import Cursor
 from ..core.errors import check_int
-from ..core.feed import Feed, Start
 from ..core.indexed import Indexed, Span
 from ..core.mapped import Mapped
 from ..core.node import Node
 from ..core.ragged import Array
+from ..core.state.cursor import Cursor
+from ..core.state.feed import Feed, Start
 from ..core.stream import Context, Stream
 from ..transforms.batch import Batch
-from ..transforms.cache import Cache
 from ..transforms.limit import Skip, Take
-from ..transforms.pack import Pack
 from ..transforms.repeat import Repeat
 from ..transforms.shard import Shard
+from ..transforms.tokens.pack import Pack
 from .display import Block, Line, Report, counted
 from .items import columns_table, item_blocks
 from .tree import first_items

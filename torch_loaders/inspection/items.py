@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ..core.feed import Start
 from ..core.indexed import Indexed
 from ..core.node import Node
 from ..core.ragged import Array
-from ..transforms.tokenizer.stage import TokenizerStage
+from ..core.state.feed import Start
+from ..tokenize.stage import TokenizerStage
 from .display import Block, Line, Passages, Table, counted, shortened
 from .provenance import Row, Tracer
 from .tokens import as_ids, decoded, filled, rows_of, token_name, tokenizer_of, tokens_of

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..core.cursor import Cursor
-from ..core.feed import Feed, Start
 from ..core.indexed import Indexed
 from ..core.node import Node
+from ..core.state.cursor import Cursor
+from ..core.state.feed import Feed, Start
 from .cost import Costs, untouched
 from .display import Block, Line, Table, as_html, as_text, counted, shortened
 from .items import columns_table, item_blocks

@@ -9,16 +9,16 @@ from collections.abc import Generator, Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
-from ..core.cursor import Cursor
+from ..cache.node import Cache
 from ..core.errors import check_int
-from ..core.feed import Converted, Feed, Start
 from ..core.indexed import Indexed
 from ..core.node import Node
+from ..core.state.cursor import Cursor
+from ..core.state.feed import Converted, Feed, Start
 from ..core.stream import Lane
-from ..transforms.cache import Cache
+from ..tokenize.stage import TokenizerStage
 from ..transforms.map import Convert, Map
-from ..transforms.parallel_map import ParallelMapped
-from ..transforms.tokenizer.stage import TokenizerStage
+from ..workers.parallel_indexed import ParallelMapped
 from .display import Bar, Block, Line, Report, Table, counted, shortened
 from .timing import Stopwatch, is_open, timed
 from .tree import first_items, outline

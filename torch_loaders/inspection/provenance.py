@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..cache.node import Cache
+from ..cache.parts import OnePart, Parts
 from ..core.columns import Columns
 from ..core.indexed import Indexed, Routed, Span
 from ..core.mapped import Mapped, Scan
@@ -18,20 +20,18 @@ from ..core.node import Node
 from ..core.permutation import hash_rows
 from ..core.ragged import Array
 from ..core.stream import Stream
-from ..storage.cache.parts import OnePart, Parts
+from ..tokenize.stage import TokenizerStage
 from ..transforms.apply import Apply
 from ..transforms.batch import Batch
-from ..transforms.bucket import Bucket
-from ..transforms.cache import Cache
-from ..transforms.crop import Crop
 from ..transforms.flat_map import Filter, FlatMap
 from ..transforms.map import Convert, Map
-from ..transforms.mix import Mix
-from ..transforms.packed_rows import IndexedPacked, Packed
-from ..transforms.pad import Pad
-from ..transforms.sequences import token_column
+from ..transforms.mix.indexed import Mix
 from ..transforms.shard import Shard
-from ..transforms.tokenizer.stage import TokenizerStage
+from ..transforms.tokens.bucket import Bucket
+from ..transforms.tokens.crop import Crop
+from ..transforms.tokens.packed_rows import IndexedPacked, Packed
+from ..transforms.tokens.pad import Pad
+from ..transforms.tokens.padding import token_column
 from ..transforms.zip import Zip
 from .tokens import rows_of, tokenizer_of, tokens_of
 from .tree import reshapes, running

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.cursor import Cursor
-from ..core.feed import Feed, Start
 from ..core.indexed import Indexed
 from ..core.node import Node
 from ..core.permutation import derive, permute
 from ..core.ragged import Array
-from ..transforms.mix import Mixed
+from ..core.state.cursor import Cursor
+from ..core.state.feed import Feed, Start
+from ..transforms.mix.indexed import Mixed
 from .display import Bar, Block, Line, Report, Table, counted
 from .lengths import Lengths
 from .survey import Survey, chunks_of

@@ -17,7 +17,7 @@ from ..core.mapped import as_stream, describe_row
 from ..core.node import Node
 from ..core.ragged import Ragged
 from ..core.stream import Context
-from ..storage.faults import CountingFormat
+from ..io.faults import CountingFormat
 from .display import Block, Line, Report, Table, shortened
 from .lengths import Lengths
 

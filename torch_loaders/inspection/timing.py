@@ -9,14 +9,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from ..cache.parts import Parts
 from ..core.columns import Columns
 from ..core.indexed import Indexed, Reader, Span
 from ..core.node import Node
 from ..core.ragged import Array
 from ..core.stream import Chunk, Context, Position, Stream
 from ..core.tape import Pieces, Tape
-from ..storage.cache.parts import Parts
-from ..transforms.parallel_map import ParallelMapped
+from ..workers.parallel_indexed import ParallelMapped
 from .tree import with_children
 
 T = TypeVar("T")

@@ -10,8 +10,8 @@ import numpy as np
 from ..core.batches import batch_to_rows, is_tensor
 from ..core.node import Node
 from ..core.ragged import Array
-from ..transforms.sequences import TOKENS
-from ..transforms.tokenizer.stage import TokenizerStage
+from ..tokenize.stage import TokenizerStage
+from ..transforms.tokens.padding import TOKENS
 
 
 def rows_of(item: Any, batched: bool) -> list[Any]:

@@ -7,14 +7,14 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ..core.cursor import Cursor
 from ..core.errors import check_int
-from ..core.feed import Feed, Start
 from ..core.indexed import Indexed
 from ..core.node import Node
-from ..core.progress import read_state
+from ..core.state.cursor import Cursor
+from ..core.state.feed import Feed, Start
+from ..core.state.progress import read_state
 from ..core.stream import Lane
-from ..parallel.dummy import Dummy
+from ..distributed.dummy import Dummy
 from ..transforms.shard import Shard
 from .display import Block, Line, Report, Table, counted
 from .provenance import Piece, Tracer

@@ -7,17 +7,17 @@ from collections.abc import Callable, Generator, Iterator
 from itertools import islice
 from typing import Any, TypeVar
 
-from ..core.feed import Feed, Start, in_turn
+from ..cache.parts import Parts
 from ..core.indexed import Indexed
 from ..core.mapped import Mapped
 from ..core.node import Node
+from ..core.state.feed import Feed, Start, in_turn
 from ..core.stream import Lane
-from ..storage.cache.parts import Parts
-from ..transforms.crop import Crop
-from ..transforms.mix import Mixed
-from ..transforms.packed_rows import Packed
-from ..transforms.pad import Pad
-from ..transforms.sequences import TOKENS
+from ..transforms.mix.indexed import Mixed
+from ..transforms.tokens.crop import Crop
+from ..transforms.tokens.packed_rows import Packed
+from ..transforms.tokens.pad import Pad
+from ..transforms.tokens.padding import TOKENS
 
 N = TypeVar("N", bound=Node)
 

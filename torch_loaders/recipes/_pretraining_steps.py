@@ -16,11 +16,12 @@ from ..core.indexed import Indexed, Route, Routed
 from ..core.node import lazy
 from ..core.ragged import Array, Ragged
 from ..core.stage import Stage
-from ..sources.hdf5 import Hdf5Source
-from ..storage.hdf5_file import Hdf5File, dataset_names, open_hdf5
-from ..storage.paths import PathsLike, SourceFile
+from ..formats.hdf5.file import Hdf5File, dataset_names, open_hdf5
+from ..formats.hdf5.source import Hdf5Source
+from ..io.paths import PathsLike
+from ..io.source_file import SourceFile
 from ..transforms.batch import Batch
-from ..transforms.sequences import padded
+from ..transforms.tokens.padding import padded
 
 GPT_FIELDS = ("input_ids", "attention_mask")
 BERT_FIELDS = ("input_ids", "segment_ids", "input_mask", "masked_lm_labels", "next_sentence_labels")

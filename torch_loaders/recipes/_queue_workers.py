@@ -17,9 +17,9 @@ from typing import Any
 import cloudpickle
 
 from ..core.errors import WorkerError, check_int
-from ..parallel.exits import describe_exit, end_with_parent
-from ..parallel.start_method import starting
-from ..parallel.waiting import POLL_SECONDS
+from ..workers.exits import describe_exit, end_with_parent
+from ..workers.start_method import starting
+from ..workers.waiting import POLL_SECONDS
 
 _TRACE_CHARACTERS = 4000  # fits a pipe's buffer, so that a dying worker never waits to send it
 

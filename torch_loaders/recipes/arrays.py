@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ..api import from_arrays
 from ..core.errors import check_callable, check_int
 from ..core.ragged import Array
 from ..pipe import Pipe
-from ..sources.arrays import from_arrays
 
 __all__ = ["Dataloader", "DataloaderOp", "GNNDataLoaderOp", "dataloader_op"]
 

@@ -6,21 +6,22 @@ import dataclasses
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, Self, cast
 
-from ..core.errors import DataError, check_int, import_extra
+from ..api import from_huggingface
+from ..core.errors import DataError, check_int
 from ..core.indexed import Indexed, Route, Routed
 from ..core.mapped import as_stream
 from ..core.node import Node
 from ..core.ragged import Array
 from ..core.stream import Chunk, Context, Stream
+from ..frameworks.jax.arrays import (
+    narrowed,
+    on_host,
+    to_default_device,
+)
 from ..pipe import Pipe
-from ..sources.huggingface import from_huggingface
 from ..transforms.rules import unsharded
-from ..transforms.sequences import token_column
 from ..transforms.shuffle import shuffle as shuffled
-
-import_extra("jax", "jax")
-
-from ..bridges.jax_arrays import narrowed, on_host, to_default_device  # noqa: E402
+from ..transforms.tokens.padding import token_column
 
 __all__ = ["PrefetchDataloader", "PrefetchDataloaderThread", "PrefetchDataloaderTread", "make_batch"]
 

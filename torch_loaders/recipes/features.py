@@ -17,8 +17,8 @@ from ..core.columns import Columns
 from ..core.errors import DataError, StateError, check_callable, check_int
 from ..core.indexed import Indexed
 from ..core.ragged import Array
+from ..formats.records.source import Records
 from ..pipe import Pipe
-from ..sources.records import Records
 from ..transforms.map import RandomMap, call_on_each
 from ._feature_worker import FeatureWorker, parse_features
 from ._queue_workers import BalancedQueues, QueueWorkers

@@ -14,12 +14,12 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, SequentialSampler
 
+from ..api import read_jsonl
 from ..core.errors import check_choice, check_int
-from ..parallel.exchange import RankFailure
-from ..parallel.topology import active_smp
+from ..distributed.exchange import RankFailure
+from ..distributed.topology import active_smp
+from ..io.paths import PathsLike, natural_key
 from ..pipe import Pipe
-from ..sources.jsonl import read_jsonl
-from ..storage.paths import PathsLike, natural_key
 from ._pretraining_steps import BERT_FIELDS, GPT_FIELDS, BertFiles, GptRows, PaddedBatch, SamplerOrder, padding_of
 
 __all__ = [

@@ -9,15 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from ..api import from_arrays, from_huggingface, from_iterable
 from ..core.columns import Columns
 from ..core.errors import check_int, import_extra
 from ..core.ragged import Array
 from ..pipe import Pipe
-from ..sources.arrays import ArrayRows, from_arrays
-from ..sources.huggingface import from_huggingface
-from ..sources.iterable import from_iterable
-from ..transforms.tokenize import Tokenize
-from ..transforms.tokenizer.source import source_of
+from ..sources.arrays import ArrayRows
+from ..tokenize.source import source_of
+from ..tokenize.text import Tokenize
 
 __all__ = ["DataPrepare"]
 

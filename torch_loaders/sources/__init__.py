@@ -1,1 +1,1 @@
-"""One file for each format that a pipe can start from."""
+"""Sources that are no file format: arrays, datasets, iterables, and lists of files."""

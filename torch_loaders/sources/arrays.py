@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,23 +15,12 @@ from ..core.errors import DataError
 from ..core.indexed import Span
 from ..core.node import lazy
 from ..core.ragged import Array
-from ..pipe import Pipe
-from ..storage.array_files import MappedArray, NpyFile, by_reference
-from ..storage.source_file import SourceFile
+from ..io.source_file import SourceFile
+from .array_files import MappedArray, NpyFile, by_reference
 from .memory import InMemory
 
 
-def from_arrays(arrays: Mapping[str, Any]) -> Pipe:
-    """An indexed pipe whose row i is `{name: array[i]}`. The arrays are not copied, and never written to.
-
-    A column may be the path of a `.npy` file, which is mapped. Workers map it, or an `np.memmap`, for themselves.
-    """
-    if not isinstance(arrays, Mapping) or not arrays or not all(isinstance(name, str) for name in arrays):
-        raise TypeError("from_arrays() needs a dict from column names to arrays, such as {'x': x, 'y': y}")
-    return Pipe(ArrayRows({name: _as_column(name, array) for name, array in arrays.items()}))
-
-
-def _as_column(name: str, array: Any) -> Any:
+def as_column(name: str, array: Any) -> Any:
     if isinstance(array, os.PathLike) or (isinstance(array, str) and array.lower().endswith((".npy", ".npz"))):
         return NpyFile(array)
     if is_tensor(array) and array.ndim:

@@ -16,19 +16,10 @@ from ..core.node import Node, lazy
 from ..core.permutation import derive, permute
 from ..core.ragged import Array
 from ..core.stream import Chunk, Context, Lane, Stream, keep_lane, make_origin
-from ..pipe import Pipe
-from ..storage.file_format import FileFormat
-from ..storage.identity import describe_files
-from ..storage.paths import PathsLike, SourceFile, check_paths, expand_paths
-
-
-def read_files(paths: PathsLike, file_format: FileFormat, storage_options: dict[str, Any] | None = None) -> Pipe:
-    return Pipe(FileStream(paths, file_format, storage_options))
-
-
-def list_files(paths: PathsLike, *, storage_options: dict[str, Any] | None = None) -> Pipe:
-    """An indexed pipe with a row `{"path": ...}` for each file, in natural order. It opens none of them."""
-    return Pipe(FileList(paths, storage_options))
+from ..io.file_format import FileFormat
+from ..io.identity import describe_files
+from ..io.paths import PathsLike, check_paths, expand_paths
+from ..io.source_file import SourceFile
 
 
 class FileSource(Node):

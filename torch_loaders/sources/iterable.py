@@ -4,43 +4,20 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from ..core.batches import copy_row, is_tensor
+from ..core.batches import copy_row
 from ..core.columns import Columns
 from ..core.errors import DataError, LoaderError, annotate
 from ..core.node import Traits, lazy
 from ..core.permutation import derive
 from ..core.stream import Chunk, Context, Stream, keep_lane, make_origin
-from ..parallel.workers import outside_worker
-from ..pipe import Pipe
 from ..transforms.apply import in_lists
 from ..transforms.map import name_of
-from .memory import SequenceRows
-
-
-def from_iterable(source: Any) -> Pipe:
-    """A pipe over a sequence (indexed), or over a re-iterable, a foreign datapipe or a generator function (a stream).
-
-    A stream must give the same rows each time it is iterated: workers and resumes read it again and skip rows.
-    """
-    if isinstance(source, Pipe):
-        return source
-    if isinstance(source, str | bytes | Mapping | set | frozenset) or type(source).__name__ == "DataFrame":
-        raise TypeError(
-            f"from_iterable() needs rows in a fixed order, not a {type(source).__name__}: "
-            "use a list, from_arrays() for a dict of columns, or a read_* function for a path"
-        )
-    if isinstance(source, Sequence | np.ndarray) or is_tensor(source):
-        return Pipe(SequenceRows(source))
-    if isinstance(source, Iterator) and not hasattr(source, "reset"):
-        raise TypeError("an iterator can be read only once: give from_iterable() the function that makes it")
-    if not isinstance(source, Iterable) and not callable(source):
-        raise TypeError(f"from_iterable() needs an iterable or a generator function, not {source!r:.60}")
-    return Pipe(IterableRows(source))
+from ..workers.info import outside_worker
 
 
 class IterableRows(Stream):

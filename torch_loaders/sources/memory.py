@@ -6,30 +6,17 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from torch.utils.data import IterableDataset
 
+from ..cache.values import dump_value
 from ..core.batches import copy_row
 from ..core.columns import Columns
 from ..core.errors import DataError, annotate
 from ..core.indexed import Indexed
 from ..core.node import Traits, lazy
 from ..core.ragged import Array
-from ..pipe import Pipe
-from ..storage.cache.values import dump_value
-from ..storage.identity import evenly
+from ..io.identity import evenly
 
 _SAMPLED_ROWS = 256
-
-
-def from_dataset(dataset: Any) -> Pipe:
-    """An indexed pipe over a map-style dataset: anything with `len()` and `[i]`."""
-    if isinstance(dataset, Pipe):
-        return dataset
-    if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__") or isinstance(dataset, IterableDataset):
-        raise TypeError(
-            f"from_dataset() needs len() and [i], which {type(dataset).__name__} lacks: try from_iterable()"
-        )
-    return Pipe(DatasetRows(dataset))
 
 
 class InMemory(Indexed):

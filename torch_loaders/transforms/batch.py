@@ -20,7 +20,7 @@ from ..core.stream import Chunk, Context, Position, Stream, in_multiples
 from .flat_map import Unbatch
 from .map import Map, call_on_each, name_of
 from .rules import unsharded
-from .sequences import pad_columns, sequence_names
+from .tokens.padding import pad_columns, sequence_names
 
 
 def batch(node: Node, size: int, drop_last: bool, pad: str | None) -> Node:

@@ -15,9 +15,8 @@ from ..core.indexed import Indexed, Reader, Route, View
 from ..core.node import Node, Traits
 from ..core.ragged import Array
 from ..core.stream import Chunk, Context, Lane, Position, Stream, in_multiples
-from ..parallel.sagemaker import check_not_divided
-from ..parallel.topology import Topology
-from .labels import ignore_rows
+from ..distributed.topology import Topology
+from .tokens.labels import ignore_rows
 
 TAILS = ("drop", "wrap", "mask", "uneven")
 
@@ -28,8 +27,6 @@ def shard(node: Node, rank: int | None, world_size: int | None, tail: str, by: s
     if node.traits.tail is not None:
         raise ValueError("this pipe is sharded already, and sharding it twice would lose rows: remove one shard()")
     lane = _given_lane(rank, world_size, topology)
-    if lane is None:
-        check_not_divided(node)
     if by == "row":
         return Shard(node, lane, tail) if isinstance(node, Indexed) else StreamShard(node, lane, tail)
     if isinstance(node, Indexed):

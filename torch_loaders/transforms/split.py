@@ -13,7 +13,7 @@ from ..core.node import Node, lazy
 from ..core.permutation import derive
 from ..core.ragged import Array
 from ..core.stream import Chunk, Context, Stream, keep_lane
-from .interleave import Interleaving, Weights, exact, shares
+from .mix.interleave import Interleaving, Weights, exact, shares
 from .rules import check_same_every_epoch, unsharded
 
 

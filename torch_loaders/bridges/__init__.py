@@ -1,1 +1,0 @@
-"""Handing items over to numpy, torch and JAX."""

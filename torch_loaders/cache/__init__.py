@@ -1,0 +1,1 @@
+"""`cache`, `save` and `load`: keys, the format of a part, and the folders that hold parts."""

@@ -1,0 +1,236 @@
+"""Cache keys: a digest of everything that a node's rows depend on, the user's code and captured values included."""
+
+from __future__ import annotations
+
+import copyreg
+import dis
+import functools
+import importlib.machinery
+import importlib.util
+import io
+import os
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from ..core.batches import is_tensor
+from ..core.node import Node
+from ..io.source_file import SourceFile
+from .parts import Parts
+
+_PLAIN = (type(None), bool, int, float, complex, range, type(...))
+_DEEPEST = 64
+_IMMUTABLE_TYPE = 1 << 8
+_SLAB = 1 << 24
+_VIEWS: tuple[Any, ...] = (type({}.keys()), type({}.values()), type({}.items()))
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+
+
+class Fingerprint(NamedTuple):
+    """A digest that leaves gaps for source files, which are known either by name and stamp or by content."""
+
+    digest: str
+    files: list[SourceFile]
+
+    def filled(self, identities: Iterable[str]) -> str:
+        return xxhash.xxh3_128_hexdigest(os.fsencode("\0".join([self.digest, *identities])))
+
+
+class Fingerprints:
+    """Digests of objects. Each function is read once, so all parts of one cache see the same captured values."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[Any, bytes, list[SourceFile]]] = {}  # holds each object, so its id stays taken
+        self._open: set[int] = set()
+        self._files: list[SourceFile] = []
+
+    def __call__(self, value: Any) -> Fingerprint:
+        self._files = []
+        return Fingerprint(xxhash.xxh3_128_hexdigest(self._digest(value)), self._files)
+
+    def _digest(self, value: Any) -> bytes:
+        kind = type(value)
+        if kind is str:
+            return b"s" + value.encode("utf-8", "surrogatepass")
+        if kind in _PLAIN:
+            return b"p" + (hex(value) if kind is int else repr(value)).encode()
+        if kind in (bytes, bytearray):
+            return b"b" + xxhash.xxh3_128_digest(value)
+        if isinstance(value, SourceFile):
+            self._files.append(value)
+            return b"file"
+        if id(value) in self._known:
+            _, digest, files = self._known[id(value)]
+            self._files += files
+            return digest
+        if id(value) in self._open or (len(self._open) > _DEEPEST and not isinstance(value, Node | tuple)):
+            return b"cycle"
+        self._open.add(id(value))
+        first_file = len(self._files)
+        try:
+            keyed_as = getattr(kind, "keyed_as", kind) if isinstance(value, Node) else kind
+            hasher = xxhash.xxh3_128(keyed_as.__qualname__.encode())
+            for part in self._parts(value):
+                digest = self._digest(part)
+                hasher.update(len(digest).to_bytes(8, "little") + digest)
+        finally:
+            self._open.discard(id(value))
+        digest = b"o" + hasher.digest()
+        if kind not in (list, tuple, dict) and not isinstance(value, Node | np.generic):
+            self._known[id(value)] = value, digest, self._files[first_file:]
+        return digest
+
+    def _parts(self, value: Any) -> Iterable[Any]:
+        kind = type(value)
+        if kind in (list, tuple):
+            return [repr(value)] if value and set(map(type, value)) <= {float, bool} else value
+        if kind in _VIEWS:
+            return list(value)
+        if kind in (dict, types.MappingProxyType):
+            return [part for pair in list(value.items()) for part in pair]
+        if isinstance(value, set | frozenset):
+            return sorted(map(self._digest, value))
+        if isinstance(value, Parts):  # known by what it holds, whatever has become of its sources
+            return (value.key(),)
+        if isinstance(value, Node):
+            return value.key(), *value.children
+        if isinstance(value, np.ndarray):
+            return _array_parts(value)
+        if is_tensor(value):
+            flat = value.detach().cpu().contiguous().reshape(-1).view(sys.modules["torch"].uint8)
+            return str(value.dtype), tuple(value.shape), flat.numpy()
+        if isinstance(value, types.CodeType):
+            arguments = value.co_varnames[: value.co_argcount + value.co_kwonlyargcount]
+            return value.co_code, value.co_exceptiontable, value.co_consts, value.co_names, arguments
+        if isinstance(value, types.ModuleType):
+            return value.__name__, _version(value.__name__)
+        if isinstance(value, types.FunctionType):
+            return _function_parts(value)
+        if isinstance(value, type):
+            return _class_parts(value)
+        if isinstance(value, types.MethodType):
+            return value.__func__, value.__self__
+        if isinstance(value, staticmethod | classmethod):
+            return (value.__func__,)
+        if isinstance(value, property | functools.cached_property):
+            return (value.fget if isinstance(value, property) else value.func,)
+        return _object_parts(value)
+
+
+def _array_parts(array: np.ndarray[Any, Any]) -> list[Any]:
+    if array.dtype.kind in "OT":
+        return [array.shape, array.tolist()]
+    hasher, rows = xxhash.xxh3_128(), np.atleast_1d(array)
+    step = max(_SLAB * len(rows) // max(rows.nbytes, 1), 1)
+    for start in range(0, len(rows), step):
+        hasher.update(rows[start : start + step].tobytes())
+    return [str(array.dtype), array.shape, hasher.digest()]
+
+
+def _is_installed(module_name: str | None) -> bool:
+    """Whether a module is a library, known by its version, or the user's own, known by its code."""
+    name = module_name or "__main__"
+    if name.partition(".")[0] in (*sys.stdlib_module_names, "torch_loaders"):
+        return True
+    is_script = name in ("__main__", "__mp_main__")
+    return not is_script and _is_library_file(getattr(sys.modules.get(name), "__file__", None))
+
+
+def _is_library_file(path: str | None) -> bool:
+    return path is not None and not _PACKAGE_FOLDERS.isdisjoint(path.split(os.sep))
+
+
+def _version(module_name: str) -> str:
+    return str(vars(sys.modules.get(module_name.partition(".")[0], sys)).get("__version__", ""))
+
+
+def _names_used(code: types.CodeType) -> list[str]:
+    inner = [name for const in code.co_consts if isinstance(const, types.CodeType) for name in _names_used(const)]
+    return list(dict.fromkeys([*code.co_names, *inner]))
+
+
+def _function_parts(fn: types.FunctionType) -> list[Any]:
+    captured = []
+    for cell in fn.__closure__ or ():
+        try:
+            captured.append(cell.cell_contents)
+        except ValueError:
+            captured.append(None)
+    parts = [fn.__code__, fn.__defaults__, fn.__kwdefaults__, captured]
+    module = fn.__globals__.get("__name__") or "__main__"
+    if _is_installed(module):
+        return [*parts, module, _version(module)]
+    names = _names_used(fn.__code__)
+    used = [fn.__globals__[name] for name in names if name in fn.__globals__]
+    # `helpers.clean(row)` names a module and one of its attributes separately.
+    modules = [value for value in [*used, *captured] if isinstance(value, types.ModuleType)]
+    attributes: list[Any] = []
+    for module in modules:
+        if not _is_installed(module.__name__):
+            found = [vars(module)[name] for name in names if name in vars(module)]
+            modules += [value for value in found if isinstance(value, types.ModuleType) and value not in modules]
+            attributes += found
+    return [*parts, vars(fn), used, attributes, list(_imported_sources(fn.__code__, fn.__globals__.get("__package__")))]
+
+
+def _imported_sources(code: types.CodeType, package: str | None) -> Iterator[bytes]:
+    """The text of the user's modules that a function imports in its body, and which may not be loaded yet."""
+    constants: list[Any] = []
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            constants.append(instruction.argval)
+        elif instruction.opname == "IMPORT_NAME":
+            level, members = constants[-2:]
+            module = "." * level + instruction.argval
+            for name in (module, *(f"{module}{'.' * bool(instruction.argval)}{member}" for member in members or ())):
+                yield _source_of(name, package)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _imported_sources(constant, package)
+
+
+def _source_of(name: str, package: str | None) -> bytes:
+    try:
+        name = importlib.util.resolve_name(name, package)
+        top, *inner = name.split(".")
+        spec = None if top in (*sys.stdlib_module_names, "torch_loaders") else importlib.util.find_spec(top)
+        for part in inner:  # not `find_spec(name)`, which would import the packages above it
+            folders = spec and spec.submodule_search_locations
+            spec = importlib.machinery.PathFinder.find_spec(part, list(folders)) if folders else None
+        return Path(spec.origin).read_bytes() if spec and spec.origin and not _is_library_file(spec.origin) else b""
+    except (ImportError, ValueError, OSError):
+        return b""
+
+
+def _class_parts(kind: type) -> list[Any]:
+    # A class that was made at run time may claim any module.
+    is_there = hasattr(sys.modules.get(kind.__module__), kind.__qualname__.partition(".")[0])
+    if _is_installed(kind.__module__) and (is_there or kind.__flags__ & _IMMUTABLE_TYPE):
+        return [kind.__module__, kind.__qualname__, _version(kind.__module__)]
+    members = {
+        name: member
+        for name, member in sorted(vars(kind).items())
+        if name != "_abc_impl" and (not name.startswith("__") or isinstance(member, types.FunctionType))
+    }
+    return [kind.__qualname__, kind.__bases__, members]
+
+
+def _object_parts(value: Any) -> list[Any]:
+    """What the object says that it is made of, as it would to `copy`; failing that, its attributes."""
+    if hasattr(type(value), "_cache_key"):
+        return [value._cache_key()]
+    if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
+        return []  # an open file, such as a log
+    try:
+        reduce = copyreg.dispatch_table.get(type(value))  # compiled patterns, among others
+        reduced: Any = reduce(value) if reduce else value.__reduce_ex__(4)
+    except Exception:  # a lock, a connection
+        return [type(value), getattr(value, "__dict__", None)]
+    if isinstance(reduced, str):
+        return [reduced, getattr(value, "__wrapped__", None)]
+    return [type(value), *reduced[1:3], *(list(items or ()) for items in reduced[3:5])]

@@ -1,0 +1,93 @@
+"""`cache`: run the steps upstream once, into memory-mapped parts, and give the result an index."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from ..core.errors import check_int
+from ..core.indexed import Indexed, Span
+from ..core.node import Node
+from ..transforms.rules import check_finite, check_same_every_epoch, unsharded
+from .build import Build, build_threads
+from .folder import CacheFolder, cache_directory
+from .layout import Record
+from .leases import Lease
+from .parts import Parts
+
+
+class Cache(Parts):
+    child: Node
+
+    def __init__(self, child: Node, directory: Any, version: Any, workers: int | None) -> None:
+        check_finite(child, "cache()")
+        check_same_every_epoch(child, "cache()")
+        self.child, self.version = unsharded(child, "cache()"), version
+        self.folder = CacheFolder(cache_directory(directory))
+        self.workers = build_threads(child, workers)
+        self.traits = child.traits.but(known_lengths=True, user_code=False)
+        self.manifest: dict[str, Any] | None = None  # once open; workers get it, so they read the same parts
+        self.lease: Lease | None = None
+
+    def label(self) -> str:
+        return "cache()"
+
+    def _build(self) -> Build:
+        return Build(self.child, self.folder, self.version, self.workers)
+
+    def prepare(self) -> None:
+        if self.manifest is None:
+            build = self._build()
+            self.manifest, self.lease = build.open(), build.lease
+
+    def is_built(self) -> bool:
+        """Whether every part is known to be there. It lists the source files, but reads none and runs no step.
+
+        So it is false for files that were moved or fetched again, although opening the cache would only hash them.
+        """
+        if self.manifest is not None:
+            return True
+        inner = (node for node in self.child.walk() if isinstance(node, Cache))
+        return all(cache.is_built() for cache in inner) and self._build().is_done()
+
+    def build_share(self, rank: int, world_size: int) -> None:
+        """Build this rank's share of the parts, and wait for no other. The ranks must share the folder."""
+        if check_int("rank", rank) >= check_int("world_size", world_size, 1):
+            raise ValueError(f"rank must be less than world_size, not {rank} of {world_size}")
+        build = self._build()
+        build.share(rank, world_size)
+        self.lease = self.lease or build.lease
+
+    @property
+    def records(self) -> Sequence[Record]:
+        self.prepare()
+        assert self.manifest
+        return self.manifest["parts"]
+
+    def map_part(self, part: int) -> pa.Buffer:
+        return self.folder.map_part(self.records[part])
+
+    def line_files(self, part: int) -> Sequence[str | None]:
+        files = super().line_files(part)
+        assert self.manifest
+        sources = self.manifest["sources"][part]
+        # A part is keyed by content, so it may have been built from this file under another name.
+        return sources if len(sources) == len(files) == 1 and files[0] is not None else files
+
+    def trace(self, row: int, epoch: int) -> list[Span]:
+        # An indexed child knows more than a part stores: the documents of a packed row, the file of an HDF5 row.
+        return self.child.trace(row, 0) if isinstance(self.child, Indexed) else super().trace(row, epoch)
+
+    def order(self) -> str:
+        self.prepare()
+        assert self.manifest
+        return f"cache({self.length} rows from content {self.manifest['content'][:8]})"
+
+    def signature(self) -> list[Any]:
+        self.prepare()  # first, because it lists the files anew
+        return super().signature()
+
+    def refresh(self) -> None:
+        """An open cache stays as it is."""

@@ -1,0 +1,210 @@
+"""`Parts`: the indexed node over the parts of a cache or a saved folder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..core.column import Column
+from ..core.columns import Columns
+from ..core.errors import RowError
+from ..core.indexed import Indexed, Reader, Span, check_aligned, merge_readers
+from ..core.node import Node, lazy
+from ..core.ragged import Array, groups
+from ..core.tape import Tape, cut_offsets
+from .layout import FILE, LINE, Record
+from .segments import Segments
+
+
+class Parts(Indexed):
+    """Subclasses provide the parts' `records` and `map_part`."""
+
+    @property
+    def records(self) -> Sequence[Record]:
+        raise NotImplementedError
+
+    def map_part(self, part: int) -> pa.Buffer:
+        raise NotImplementedError
+
+    @lazy
+    def segments(self) -> Segments:
+        return Segments(self.records, self.map_part)
+
+    @lazy
+    def length(self) -> int:
+        return int(self.segments.rows[-1])
+
+    def stored_names(self) -> Sequence[str]:
+        return self.segments.names
+
+    def _extents(self, rows: Array, name: str) -> tuple[Array, Array, Array]:
+        """The segment of each row, and the range of its values there."""
+        segments, places = self.segments.locate(rows)
+        if (index := self.segments.index(name, len(rows))) is not None:
+            firsts = self.segments.tokens(name)[segments]
+            return segments, index[rows] - firsts, index[rows + 1] - firsts
+        starts, stops = np.empty_like(rows), np.empty_like(rows)
+        for offsets, where in self.segments.offsets(segments, name):
+            at = places[where]
+            starts[where], stops[where] = offsets[at], offsets[at + 1]
+        return segments, starts, stops
+
+    def plan(self, rows: Array, epoch: int) -> Reader:
+        store = self.segments
+        segments, places = store.locate(rows)
+        by_segment = [] if store.sequences.issuperset(store.names) else groups(segments)
+        readers: dict[str, Callable[[int, int], Column]] = {}
+        for name in store.dtypes:
+            if name in store.sequences:
+                readers[name] = store.join(name, *self._extents(rows, name), np.arange(len(rows) + 1))
+            else:
+                numbers, views = np.empty(len(rows), store.dtypes[name]), store.views(name)
+                for segment, where in by_segment:
+                    numbers[where] = views[segment][places[where]]
+                readers[name] = _slicer(numbers)
+        others = [name for name in store.names if name not in readers]
+        slow = [self._slow_reader(segment, places[where], others) for segment, where in by_segment] if others else []
+        read_others = merge_readers([where for _, where in by_segment], slow) if slow else None
+
+        def read(start: int, stop: int) -> Columns:
+            columns = Columns(
+                {name: reader(start, stop) for name, reader in readers.items()}, stop - start, store.dtypes
+            )
+            if read_others is None:
+                return columns
+            rest = read_others(start, stop)
+            return columns.updated(rest.stored, rest.dtypes).keep(n for n in store.names if n in readers or n in rest)
+
+        return read
+
+    def _slow_reader(self, segment: int, places: Array, names: list[str]) -> Reader:
+        return lambda start, stop: self.segments.read(segment, places[start:stop], names)
+
+    def lengths(self, rows: Array, epoch: int, name: str) -> Array:
+        if name not in self.segments.sequences:
+            return super().lengths(rows, epoch, name)
+        _, starts, stops = self._extents(rows, name)
+        return stops - starts
+
+    def plan_spans(self, rows: Array, starts: Array, stops: Array, epoch: int, names: Sequence[str]) -> Reader:
+        if not self.segments.sequences.issuperset(names):
+            return super().plan_spans(rows, starts, stops, epoch, names)
+        extents = {name: self._extents(rows, name) for name in names}
+        try:
+            check_aligned({name: ends - begins for name, (_, begins, ends) in extents.items()})
+        except RowError as error:
+            raise self.fault(error, rows, epoch) from None
+        segments, begins, _ = extents[names[0]]
+        spans = {name: (segments, extent[1] + starts, extent[1] + stops) for name, extent in extents.items()}
+        return self.joined_reader(spans, np.arange(len(begins) + 1))
+
+    def joined_reader(self, pieces: dict[str, tuple[Array, Array, Array]], bounds: Array) -> Reader:
+        readers = {name: self.segments.join(name, *piece, bounds) for name, piece in pieces.items()}
+        dtypes = {name: self.segments.dtypes[name] for name in pieces}
+        return lambda start, stop: Columns(
+            {name: read(start, stop) for name, read in readers.items()}, stop - start, dtypes
+        )
+
+    def make_tape(self, epoch: int, names: Sequence[str]) -> Tape:
+        if not self.segments.sequences.issuperset(names):
+            return super().make_tape(epoch, names)
+        return _SegmentTape(self, epoch, names)
+
+    def line_files(self, part: int) -> Sequence[str | None]:
+        """The files that a part's `<file>` column counts."""
+        return self.records[part]["files"]
+
+    def origins(self, rows: Array) -> tuple[Array, Array]:
+        """The source file (or None) and line of each row."""
+        store = self.segments
+        segments, places = store.locate(rows)
+        files, lines = np.empty(len(rows), object), np.empty(len(rows), np.int64)
+        for segment, where in groups(segments):
+            paths = np.array(self.line_files(store.place(segment)[0]), object)
+            files[where] = paths[store.views(FILE)[segment][places[where]]]
+            lines[where] = store.views(LINE)[segment][places[where]]
+        return files, lines
+
+    def trace(self, row: int, epoch: int) -> list[Span]:
+        (file,), (line,) = (array.tolist() for array in self.origins(np.array([row])))
+        return [Span(file, None if file is None else line, line - 1)]
+
+    def key(self) -> Any:
+        return [record["checksum"] for record in self.records]
+
+    def partitions(self) -> list[Node]:
+        rows = self.segments.rows[self.segments.first_of_part].tolist()
+        return [OnePart(self, part, *rows[part : part + 2]) for part in range(len(self.records))]
+
+
+class OnePart(Indexed):
+    """The rows of one part, which a cache downstream builds and keys by themselves."""
+
+    def __init__(self, whole: Parts, part: int, start: int, stop: int) -> None:
+        self.whole, self.part, self.start, self.stop, self.traits = whole, part, start, stop, whole.traits
+
+    def label(self) -> str:
+        return self.whole.label()
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def pad_id(self) -> int | None:
+        return self.whole.pad_id
+
+    def plan(self, rows: Array, epoch: int) -> Reader:
+        return self.whole.plan(rows + self.start, epoch)
+
+    def trace(self, row: int, epoch: int) -> list[Span]:
+        return self.whole.trace(row + self.start, epoch)
+
+    def key(self) -> Any:
+        return "part", self.whole.records[self.part]["checksum"]
+
+
+def _slicer(numbers: Array) -> Callable[[int, int], Array]:
+    return lambda start, stop: numbers[start:stop].copy()
+
+
+class _SegmentTape(Tape):
+    """Rows lie end to end in a segment, so a range of tokens is read without looking at where they end."""
+
+    node: Parts
+
+    def __init__(self, node: Parts, epoch: int, names: Sequence[str]) -> None:
+        self.store = node.segments
+        self.tokens = self.store.tokens(names[0])
+        super().__init__(node, epoch, names, int(self.tokens[-1]))
+        filled = [record["sequences"] for record in node.records if record["rows"]]
+        self.aligned = all(
+            each[name]["checksums"] == each[names[0]]["checksums"] for name in names[1:] for each in filled
+        )
+
+    def row_at(self, tokens: Array) -> Array:
+        if (index := self.store.index(self.names[0], len(tokens))) is not None:
+            return np.searchsorted(index, tokens, "right") - 1
+        segments = np.searchsorted(self.tokens, tokens, "right") - 1
+        rows, inside = self.store.rows[segments], tokens - self.tokens[segments]
+        for offsets, where in self.store.offsets(segments, self.names[0]):
+            rows[where] += offsets.searchsorted(inside[where], "right") - 1
+        return rows
+
+    def start_of(self, rows: Array) -> Array:
+        if (index := self.store.index(self.names[0], 0)) is not None:
+            return index[rows]
+        segments, inside = self.store.locate(rows)
+        tokens, later = self.tokens[segments], np.flatnonzero(inside)  # a segment's first row needs no look-up
+        for offsets, where in self.store.offsets(segments[later], self.names[0]):
+            tokens[later[where]] += offsets[inside[later[where]]]
+        return tokens
+
+    def plan(self, starts: Array, stops: Array) -> Reader:
+        if not self.aligned:  # the slower way, row by row, finds the row to blame
+            return super().plan(starts, stops)
+        pieces = cut_offsets(starts, stops, self.tokens)
+        return self.node.joined_reader(dict.fromkeys(self.names, pieces[:3]), pieces.offsets)

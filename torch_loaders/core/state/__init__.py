@@ -1,0 +1,1 @@
+"""Where a pass stands: delivering items, counting them, and the saved state."""

@@ -1,0 +1,222 @@
+"""`Cursor`: the epoch and position of a pipe, shared with its delivery steps and its copies in workers."""
+
+from __future__ import annotations
+
+import os
+import warnings
+import weakref
+from collections.abc import Generator
+from typing import Any, NamedTuple
+
+from ..errors import StateError
+from ..node import Node
+from ..permutation import derive
+from ..stream import Lane
+from .feed import Feed, Start
+from .progress import Progress, read_state, rows_remain
+from .shared_position import Mailbox, spawning
+
+
+class Worker(NamedTuple):
+    """The DataLoader worker that this process is."""
+
+    lane: Lane
+    loader_seed: int  # the same in all workers that one DataLoader started together
+
+
+class Cursor:
+    def __init__(self, epoch: int = 0) -> None:
+        self.epoch = epoch
+        self.loaded: Start | None = None  # holds until a pass has delivered its last item
+        self.displaced_epoch = epoch
+        self.whole_passes = 0  # since the last set_epoch
+        self.warned = False
+        self._reset_for_process()
+
+    def _reset_for_process(self) -> None:
+        self.progress: Progress | None = None
+        self.in_workers = False  # the latest pass ran where this process cannot count it
+        self.mailbox: Mailbox | None = None
+        self.posted: Start | None = None
+        self.generation = 0  # of the last post that this copy knows
+        self.follows_parent = True  # in a worker: `loaded` is the parent's, and the parent decides when it is used up
+        self.worker_passes = 0
+        self.iterators: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+        _cursors[id(self)] = self
+
+    def __getstate__(self) -> dict[str, Any]:
+        names = ["epoch", "loaded", "displaced_epoch", "whole_passes", "warned"]
+        if spawning():
+            self.share()
+            names += ["mailbox", "generation"]
+        elif (mailbox := self._own_mailbox()) and mailbox.finished:
+            return {name: getattr(self, name) for name in names} | {"loaded": None}
+        return {name: getattr(self, name) for name in names}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._reset_for_process()
+        vars(self).update(state)
+
+    def derived(self, node: Node, new_node: Node) -> Cursor:
+        """A cursor for a pipe built on this one. A loaded state goes along if the new step leaves it valid."""
+        cursor = Cursor(self.epoch)
+        self._hear_from_workers(node)
+        if self.loaded:
+            if new_node is node or (new_node.keeps_positions and new_node.child is node):
+                cursor.loaded = self.loaded
+            else:
+                warnings.warn(
+                    "the loaded state does not pass to a pipe with another order: load it into the finished pipe",
+                    stacklevel=4,
+                )
+        return cursor
+
+    def _own_mailbox(self) -> Mailbox | None:
+        return self.mailbox if self.mailbox and self.mailbox.owner == os.getpid() else None
+
+    def share(self) -> None:
+        """Make ready for worker processes."""
+        if not self._own_mailbox() and not self.worker_passes:
+            self.mailbox = Mailbox()
+            self._post()
+
+    def _post(self) -> None:
+        if mailbox := self._own_mailbox():
+            self.posted, self.follows_parent = self.start, True
+            mailbox.post(self.posted)
+            self.generation = mailbox.generation
+
+    @property
+    def start(self) -> Start:
+        return self.loaded or Start(self.epoch)
+
+    def _hear_from_workers(self, node: Node) -> None:
+        if not (mailbox := self._own_mailbox()):
+            return
+        if report := mailbox.take_pass():
+            workers, resumed = report
+            start = self.posted if resumed and self.posted else Start(self.epoch)
+            self.progress, self.in_workers = Progress(node, start, Lane(), workers), True
+        if mailbox.finished:
+            self.loaded = None
+
+    def _hear_from_parent(self) -> None:
+        if self.mailbox and self.mailbox.generation != self.generation:
+            self.generation, self.follows_parent = self.mailbox.generation, True
+            start = self.mailbox.read()
+            self.epoch, self.loaded = start.epoch, start if start.position else None
+        if self.mailbox and self.follows_parent and self.mailbox.finished:
+            self.loaded = None
+
+    def _move(self, epoch: int, loaded: Start | None) -> None:
+        self.epoch, self.loaded = epoch, loaded
+        self.progress, self.in_workers, self.follows_parent = None, False, False
+        self._post()
+
+    def set_epoch(self, node: Node, epoch: int) -> None:
+        self._hear_from_workers(node)
+        self.whole_passes, self.displaced_epoch = 0, epoch
+        if mailbox := self._own_mailbox():
+            mailbox.passes = 0
+        if epoch == self.epoch:
+            return
+        if self.loaded and rows_remain(node, self.loaded):
+            warnings.warn(
+                f"set_epoch({epoch}) drops the loaded state, although rows of its epoch {self.epoch} remained; "
+                "to go on from it, start your loop at pipe.epoch",
+                stacklevel=3,
+            )
+        self._move(epoch, None)
+
+    def load(self, node: Node, state: Any) -> None:
+        start = read_state(node, state)
+        self._hear_from_workers(node)
+        self.displaced_epoch = self.epoch
+        self._move(start.epoch, start)
+
+    def state(self, node: Node, steps: int | None, worker: Worker | None) -> dict[str, Any]:
+        self._hear_from_workers(node)
+        if self.in_workers and steps is None:
+            raise StateError(
+                "this pipe ran in a DataLoader's workers, so it cannot know how many items you received: pass "
+                "state_dict(steps=n), the number of items since iter(), or use pipe.loader(), which counts them"
+            )
+        self.progress = self.progress or Progress(node, self.start, worker.lane if worker else Lane())
+        return self.progress.state(steps)
+
+    def run(self, feed: Feed, worker: Worker | None) -> Generator[Any, None, None]:
+        """Begin a pass."""
+        if worker:
+            self._hear_from_parent()
+            self.worker_passes += 1
+        else:
+            self._hear_from_workers(feed.node)
+        self._undo_spent_state()
+        loaded, lane = self.loaded, worker.lane if worker else Lane()
+        mailbox = self.mailbox if worker else None
+        if mailbox:
+            mailbox.note_pass(lane.total, loaded is not None)
+        feed.node.prepare()
+        progress = Progress(feed.node, self.start, lane, feed.lanes())
+        items = feed.open(progress.start, lane)
+        self.progress, self.in_workers = progress, False
+        shared = mailbox if self.follows_parent else None
+        generation, pass_id = self.generation, derive(worker.loader_seed if worker else 0, self.worker_passes)
+
+        def on_last() -> None:
+            if loaded and self.loaded is loaded and not shared:
+                self.loaded = None
+                self._post()
+
+        def on_end() -> None:
+            # A worker runs ahead of the consumer, so it waits to be asked for more before it calls the state used up.
+            if loaded and shared and worker and shared.generation == generation:
+                shared.note_finished(lane.number, lane.total, pass_id)
+            if progress.count and not loaded and lane.number == 0:
+                self._count_whole_pass(feed.node, mailbox)
+
+        if worker and loaded and not shared:  # torchdata loaded it, for one pass; the next is the parent's again
+            self.epoch, self.loaded = self.displaced_epoch, None
+        if progress.total == 0:
+            on_last()
+        iterator = progress.track(items, on_last, on_end)
+        self.iterators.add(iterator)
+        return iterator
+
+    def _undo_spent_state(self) -> None:
+        """torchdata loads a state only at iter(), after the user's set_epoch, and throws that iterator away unread
+        if the state was at an epoch's end. The pass that it starts next belongs to the epoch that the user set."""
+        last = self.progress
+        if last and last.start.position and not last.asked and not self.in_workers and last.total == 0:
+            self.epoch = max(self.epoch, self.displaced_epoch) if self.loaded is None else self.epoch
+
+    def _count_whole_pass(self, node: Node, mailbox: Mailbox | None) -> None:
+        self.whole_passes += 1
+        if mailbox:
+            self.whole_passes = mailbox.passes = mailbox.passes + 1
+        if self.whole_passes == 2 and node.traits.shuffled and not self.warned:
+            self.warned = True
+            warnings.warn(
+                "this shuffled pipe ran to its end twice in the same order: call set_epoch(epoch) before each pass, "
+                "or use repeat()",
+                stacklevel=4,
+            )
+
+    def close(self) -> None:
+        """End the passes that are under way."""
+        for iterator in list(self.iterators):
+            iterator.close()
+
+
+_cursors: weakref.WeakValueDictionary[int, Cursor] = weakref.WeakValueDictionary()
+
+
+def _share_all() -> None:
+    """A plain DataLoader forks without telling the pipe, so every fork is taken to be one."""
+    for reference in _cursors.valuerefs():
+        if cursor := reference():
+            cursor.share()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_share_all)

@@ -1,0 +1,147 @@
+"""Feeds hand a node's rows to the consumer. Delivery steps, such as `prefetch` and `to_torch`, wrap one in another."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Generator, Iterator
+from itertools import repeat
+from typing import Any, NamedTuple
+
+from ..errors import StateError
+from ..indexed import Indexed
+from ..node import Node, Recipe
+from ..stream import Context, Lane, Stream
+
+Items = Generator[tuple[Any, Any], None, None]
+"""Pairs of an item and its receipt, which says where the stream stands once the consumer has that item.
+
+A receipt travels with its item through every queue, so a state never counts what was only prefetched. Items of an
+indexed node need none: counting them is enough.
+"""
+
+
+class Start(NamedTuple):
+    """Where a pass begins. A stream's position is `{"lanes": [...], "next": k}`, with `"done"` at its end."""
+
+    epoch: int = 0
+    position: Any = None
+
+
+class Feed(Recipe):
+    """Reads `node` in the calling thread. A subclass wraps `inner`."""
+
+    inner: Feed | None = None
+    checks_shard = False  # it knows whether the rows must be sharded, so the pipe need not warn
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    def open(self, start: Start, lane: Lane) -> Items:
+        """The items of `lane`. Taking one from each lane in turn gives the pass."""
+        if isinstance(self.node, Indexed):
+            return _indexed_items(self.node.resumed(start.position, start.epoch), start.epoch, lane)
+        assert isinstance(self.node, Stream)
+        lanes, first = stream_lanes(start.position, lane.total)
+        number = (lane.number + first) % lane.total
+        return _stream_items(self.node, Context(start.epoch, Lane(number, lane.total)), lanes)
+
+    def lanes(self) -> int:
+        """How many readers divide a stream behind this feed."""
+        return self.inner.lanes() if self.inner else 1
+
+    def over(self, node: Node) -> Feed:
+        """The same delivery steps over another node."""
+        return self.replaced(node=node, inner=self.inner and self.inner.over(node))
+
+    def steps(self) -> list[Feed]:
+        """The delivery steps, innermost first."""
+        return [*self.inner.steps(), self] if self.inner else []
+
+    def labels(self) -> list[str]:
+        return [step.label() for step in self.steps()]
+
+    def converted(self, item: Any) -> Any:
+        """One item of the node as this feed would deliver it."""
+        return self.inner.converted(item) if self.inner else item
+
+    def label(self) -> str:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Release what is kept between passes."""
+        (self.inner or self.node).close()
+
+
+class Converted(Feed):
+    """Applies `convert` to each item. A transform that follows it turns it into a stage."""
+
+    inner: Feed
+
+    def __init__(self, inner: Feed, convert: Callable[[Any], Any], name: str) -> None:
+        self.inner, self.node, self.convert, self.name = inner, inner.node, convert, name
+
+    def label(self) -> str:
+        return self.name
+
+    def converted(self, item: Any) -> Any:
+        return self.convert(self.inner.converted(item))
+
+    def open(self, start: Start, lane: Lane) -> Items:
+        return self._converted(self.inner.open(start, lane))
+
+    def _converted(self, items: Items) -> Items:
+        convert = self.convert
+        with contextlib.closing(items):
+            for item, receipt in items:
+                yield convert(item), receipt
+
+
+def stream_lanes(position: Any, total: int) -> tuple[list[Any] | None, int]:
+    """Each reader's position (or None at the end of the pass), and whose turn it is."""
+    if position is None:
+        return [None] * total, 0
+    if position.get("done"):
+        return None, 0
+    if len(position["lanes"]) != total:
+        raise StateError(
+            f"the state of a stream loads only under the same number of workers: it was saved under "
+            f"{_workers(len(position['lanes']))} and is now read by {_workers(total)}. "
+            "Add .cache() for a state that loads under any"
+        )
+    return list(position["lanes"]), position["next"]
+
+
+def _workers(lanes: int) -> str:
+    return f"num_workers={lanes}" if lanes > 1 else "num_workers=0 or 1"
+
+
+def _indexed_items(node: Indexed, epoch: int, lane: Lane) -> Items:
+    for columns in node.scan(range(lane.number, node.length, lane.total), epoch):
+        yield from zip(columns.each(), repeat(None))
+
+
+def _stream_items(node: Stream, context: Context, lanes: list[Any] | None) -> Items:
+    if lanes is None:
+        return
+    number = context.lane.number
+    for columns, mark, skip, stride in node.read(context, lanes[number]):
+        for item in columns.rows():
+            skip += stride
+            yield item, (number, mark, skip)
+
+
+def in_turn(sources: list[Items]) -> Items:
+    """One item from each source in turn, as a DataLoader reads its workers. Closes them all at its end."""
+    try:
+        alive: list[Iterator[tuple[Any, Any]]] = list(sources)
+        while len(alive) > 1:
+            for source in list(alive):
+                if (pair := next(source, None)) is None:
+                    alive.remove(source)
+                else:
+                    yield pair
+        for source in alive:
+            yield from source
+    finally:
+        for source in sources:
+            source.close()

@@ -1,0 +1,177 @@
+"""How far one pass has come, and the state that says so."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import json
+from collections.abc import Callable, Generator, Mapping
+from itertools import islice
+from typing import Any
+
+from ..errors import LoaderError, StateError, check_int
+from ..indexed import Indexed
+from ..node import Node, lazy
+from ..permutation import ORDER_VERSION
+from ..stream import Lane
+from .feed import Feed, Items, Start, in_turn, stream_lanes
+
+STATE_FORMAT = 1
+
+
+class Progress:
+    """One pass over `node`. In a DataLoader worker it covers that worker's `lane`; `lanes` readers feed it."""
+
+    def __init__(self, node: Node, start: Start, lane: Lane, lanes: int = 1) -> None:
+        self.node, self.start, self.lane, self.lanes = node, start, lane, max(lanes, lane.total)
+        self.count = 0
+        self.receipts: dict[int, Any] = {}
+        self.last_lane = 0
+        self.asked = self.ended = False
+
+    @lazy
+    def signature(self) -> list[Any]:
+        return self.node.resume_signature()
+
+    @lazy
+    def total(self) -> int | None:
+        """How many items the pass holds, if that is known."""
+        position = self.start.position
+        if isinstance(self.node, Indexed):
+            return len(range(self.lane.number, self.node.resumed(position, self.start.epoch).length, self.lane.total))
+        return 0 if position and position.get("done") else None
+
+    def track(
+        self, items: Items, on_last: Callable[[], None], on_end: Callable[[], None]
+    ) -> Generator[Any, None, None]:
+        """Hand over the items, counting each as it leaves."""
+        self.asked = True
+        with contextlib.closing(items):
+            if isinstance(self.node, Indexed):
+                total = self.total
+                for item, _ in items:
+                    self.count += 1
+                    if self.count == total:
+                        on_last()
+                    yield item
+            else:
+                # A loaded state is used up by the last item, which a stream knows only by looking past it.
+                pairs = _noting_last(items, on_last) if self.start.position else items
+                for item, receipt in pairs:
+                    self.count += 1
+                    self.last_lane = receipt[0]
+                    self.receipts[receipt[0]] = receipt
+                    yield item
+        self.ended = True
+        on_last()
+        on_end()
+
+    def position(self, steps: int | None = None) -> Any:
+        """The position after `steps` items; by default, after those that were delivered."""
+        count = self.count if steps is None else steps
+        if isinstance(self.node, Indexed):
+            # A worker's state is the whole pipe's, after as many full turns: it then goes on with its own next item.
+            return self.node.advance(self.start.position, count * self.lane.total, self.start.epoch)
+        if not count and not (self.ended and steps is None):
+            return self.start.position
+        lanes, first = stream_lanes(self.start.position, self.lanes)
+        if lanes is None:
+            return self.start.position
+        done = self.ended and count >= self.count
+        if count != self.count and not done:
+            return {"lanes": lanes, "next": first, "replay": count}
+        for number, mark, skip in self.receipts.values():
+            lanes[number] = [mark, skip]
+        turn = first if self.lane.total > 1 or not self.count else (self.last_lane + 1) % self.lanes
+        return {"lanes": lanes, "next": turn} | ({"done": True} if done else {})
+
+    def state(self, steps: int | None = None) -> dict[str, Any]:
+        state = {
+            "format": STATE_FORMAT,
+            "order_version": ORDER_VERSION,
+            "kind": _kind(self.node),
+            "pipe": self.signature,
+            "epoch": self.start.epoch,
+            "position": self.position(steps),
+        }
+        return json.loads(json.dumps(state))
+
+
+def _kind(node: Node) -> str:
+    return "indexed" if isinstance(node, Indexed) else "stream"
+
+
+def _noting_last(items: Items, on_last: Callable[[], None]) -> Items:
+    ahead = next(items, None)
+    while (pair := ahead) is not None:
+        try:
+            ahead = next(items, None)
+        except Exception:
+            yield pair
+            raise
+        if ahead is None:
+            on_last()
+        yield pair
+
+
+def read_state(node: Node, state: Any) -> Start:
+    """Where a pass over `node` begins if it goes on from `state`."""
+    fields = ("format", "order_version", "kind", "pipe", "epoch", "position")
+    if not isinstance(state, Mapping) or "format" not in state:
+        raise StateError(f"this is not a state from state_dict(): {state!r:.100}")
+    for name, known in (("format", STATE_FORMAT), ("order_version", ORDER_VERSION)):
+        if state.get(name, known) != known:
+            raise StateError(f"the state has {name} {state[name]!r}, and this release reads {known}: upgrade it")
+    if missing := [name for name in fields if name not in state]:
+        raise StateError(f"the state is damaged: it lacks {missing}")
+    node.prepare()  # faults in the data must not be mistaken for faults in the state
+    try:
+        node.check_signature(json.loads(json.dumps(state["pipe"])))
+        if state["kind"] != _kind(node):
+            raise StateError(f"the state is of a pipe of kind {state['kind']!r}, but this one is {_kind(node)!r}")
+        start = Start(check_int("epoch", state["epoch"]), copy.deepcopy(state["position"]))
+        if isinstance(node, Indexed):
+            node.resumed(start.position, start.epoch)
+            return start
+        if not start.position:
+            return start
+        if start.position.get("done"):
+            return _extended(node, start)
+        check_int("next", stream_lanes(start.position, len(start.position["lanes"]))[1])
+    except LoaderError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise StateError(f"the state is damaged: {error!r}") from error
+    return _replayed(node, start) if "replay" in start.position else start
+
+
+def _all_lanes(node: Node, start: Start) -> tuple[Items, int]:
+    lanes = len(start.position["lanes"])
+    return in_turn([Feed(node).open(start, Lane(number, lanes)) for number in range(lanes)]), lanes
+
+
+def _extended(node: Node, start: Start) -> Start:
+    """The end of a pass is no end if `take` or `repeat` has since been given a larger count."""
+    if "lanes" not in start.position or not any(step in ("take", "repeat") for step in node.resume_signature()):
+        return start
+    going_on = Start(start.epoch, {name: start.position[name] for name in ("lanes", "next")})
+    return going_on if rows_remain(node, going_on) else start
+
+
+def _replayed(node: Node, start: Start) -> Start:
+    """A stream's state from `steps=` holds a count of items, which only reading them turns into a position."""
+    items, lanes = _all_lanes(node, start)
+    progress = Progress(node, start, Lane(), lanes)
+    with contextlib.closing(progress.track(items, lambda: None, lambda: None)) as replay:
+        for _ in islice(replay, start.position["replay"]):
+            pass
+    return Start(start.epoch, progress.position())
+
+
+def rows_remain(node: Node, start: Start) -> bool:
+    if (total := Progress(node, start, Lane()).total) is not None:
+        return total > 0
+    if start.position is None:
+        return True
+    with contextlib.closing(_all_lanes(node, start)[0]) as items:
+        return next(items, None) is not None

@@ -1,0 +1,64 @@
+"""Choosing the reader for some paths, as the command line must."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Sequence
+
+from .api import load, read_csv, read_hdf5, read_jsonl, read_megatron, read_parquet, read_records, read_text
+from .cache.saved_folder import MANIFEST
+from .formats.records.folder import METADATA
+from .io.paths import check_paths, expand_paths
+from .pipe import Pipe
+
+READERS: dict[str, Callable[..., Pipe]] = {
+    "jsonl": read_jsonl,
+    "text": read_text,
+    "csv": read_csv,
+    "parquet": read_parquet,
+    "hdf5": read_hdf5,
+    "megatron": read_megatron,
+    "records": read_records,
+    "saved": load,
+}
+_ENDINGS = {
+    "jsonl": "jsonl|json|ndjson",
+    "text": "txt|text|md",
+    "csv": "csv|tsv",
+    "parquet": "parquet|pq",
+    "hdf5": "hdf5|h5",
+    "megatron": "bin|idx",
+}
+_OF_TEXT = ("jsonl", "text", "csv")
+_OF_ONE_PATH = ("megatron", "records", "saved")
+
+
+def open_paths(paths: Sequence[str], kind: str | None = None, encoding: str | None = None) -> Pipe:
+    """The pipe that `read_<kind>(paths)` gives. By default the files' names tell the kind."""
+    kind = kind or _kind_of(paths)
+    if encoding and kind not in _OF_TEXT:
+        raise ValueError(f"{kind} files have no encoding")
+    if kind in _OF_ONE_PATH and len(paths) > 1:
+        raise ValueError(f"the format {kind} takes one path, not {len(paths)}")
+    return READERS[kind](paths[0] if len(paths) == 1 else paths, **({"encoding": encoding} if encoding else {}))
+
+
+def _kind_of(paths: Sequence[str]) -> str:
+    if not os.path.exists(paths[0]) and os.path.exists(f"{paths[0]}.idx"):
+        return "megatron"
+    files = [file.path for file in expand_paths(check_paths(paths))]
+    for marker, kind in ((MANIFEST, "saved"), (METADATA, "records")):
+        if marker in map(os.path.basename, files):
+            return kind
+    examples = {_kind_of_name(file): file for file in reversed(files)}
+    if None in examples:
+        raise ValueError(f"the name of {examples[None]} tells no format: give --format, or a glob that leaves it out")
+    if len(examples) > 1:
+        raise ValueError(f"the files are of several formats ({' and '.join(examples.values())}): give a glob for one")
+    return str(*examples)
+
+
+def _kind_of_name(path: str) -> str | None:
+    found = (kind for kind, end in _ENDINGS.items() if re.search(rf"\.({end})(\.(gz|zstd?|bz2|xz))?$", path.lower()))
+    return next(found, None)

@@ -1,0 +1,1 @@
+"""Where this process stands in a distributed job, and pipeline stages."""

@@ -1,0 +1,70 @@
+"""HDF5 files, read by row number."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ...core.columns import Columns
+from ...core.indexed import Indexed, Span
+from ...core.node import lazy
+from ...core.ragged import Array, groups, offsets_of
+from ...io.faults import check_columns
+from ...io.paths import PathsLike
+from ...io.source_file import SourceFile
+from ...sources.files import FileSource
+from .file import Hdf5File
+
+
+class Hdf5Source(FileSource, Indexed):
+    def __init__(self, paths: PathsLike, columns: Any = None, storage_options: dict[str, Any] | None = None) -> None:
+        super().__init__(paths, storage_options)
+        self.columns = check_columns(columns)
+
+    def open_file(self, file: SourceFile) -> Hdf5File:
+        return Hdf5File(file, self.columns, in_order=self.is_partition)
+
+    @lazy
+    def tables(self) -> list[Hdf5File]:
+        return [self.open_file(file) for file in self.files]
+
+    @lazy
+    def firsts(self) -> Array:
+        """The number of each file's first row, and last the total."""
+        return offsets_of([table.count for table in self.tables])
+
+    def prepare(self) -> None:
+        _ = self.firsts
+
+    @property
+    def length(self) -> int:
+        return int(self.firsts[-1])
+
+    def _files_of(self, rows: Array) -> Array:
+        return np.searchsorted(self.firsts, rows, "right") - 1
+
+    def take(self, rows: Array, epoch: int) -> Columns:
+        by_file = groups(self._files_of(rows))
+        columns = Columns.concat([self.tables[file].take(rows[where] - self.firsts[file]) for file, where in by_file])
+        return columns.take(np.argsort(np.concatenate([where for _, where in by_file]))) if by_file[1:] else columns
+
+    def lengths(self, rows: Array, epoch: int, name: str) -> Array:
+        fields = [table.fields.get(name) for table in self.tables]
+        widths = [field.shape[1] for field in fields if field and len(field.shape) > 1]
+        if len(widths) < len(fields):
+            return super().lengths(rows, epoch, name)
+        return np.array(widths, np.int64)[self._files_of(rows)]
+
+    def trace(self, row: int, epoch: int) -> list[Span]:
+        file = int(self._files_of(np.array(row)))
+        return [Span(self.files[file].path, None, row - int(self.firsts[file]))]
+
+    def label(self) -> str:
+        return f"read_hdf5({self.shown_paths()}{f', columns={self.columns}' if self.columns else ''})"
+
+    def order(self) -> str:
+        return f"read_hdf5({self.identity})"
+
+    def key(self) -> Any:
+        return "read_hdf5", self.columns, self.files

@@ -1,0 +1,1 @@
+"""JSON Lines, and JSON files that hold an array of objects."""

@@ -1,0 +1,85 @@
+"""A Megatron `.idx` and `.bin` pair, mapped. Opening one reads only its header and last entries."""
+
+from __future__ import annotations
+
+import struct
+
+import numpy as np
+
+from ...core.errors import DataError
+from ...core.ragged import Array
+from ...io.mapping import map_bytes
+from ...io.source_file import SourceFile
+
+_MAGIC = b"MMIDIDX\0\0"
+_HEADER = struct.Struct("<9sQBQQ")
+_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
+
+
+class MegatronFiles:
+    """A row is a document; a sequence that no document holds, or any with `by_sequence`, is a row by itself.
+
+    The index's arrays are unaligned, and `np.take` or `np.searchsorted` would copy them whole: only index them.
+    """
+
+    def __init__(self, index_file: SourceFile, token_file: SourceFile, by_sequence: bool) -> None:
+        self.path = index_file.path
+        index = map_bytes(index_file)
+        if len(index) < _HEADER.size or index[: len(_MAGIC)].tobytes() != _MAGIC:
+            raise DataError(f"{self.path}: not a Megatron index: it does not start with a whole MMIDIDX header")
+        _, version, code, count, marks = _HEADER.unpack(index[: _HEADER.size].tobytes())
+        if version != 1 or code not in _DTYPES:
+            raise DataError(f"{self.path}: version {version} with dtype code {code} is not known")
+        size = _HEADER.size + 12 * count + 8 * marks
+        if len(index) not in (size, size + count):  # a multimodal index ends in one more byte a sequence
+            raise DataError(f"{self.path}: the header calls for {size} bytes, but the file has {len(index)}")
+        self.sizes = np.frombuffer(index.data, "<i4", count, _HEADER.size)
+        self.pointers = np.frombuffer(index.data, "<i8", count, _HEADER.size + 4 * count)
+        self.bounds = np.frombuffer(index.data, "<i8", marks, _HEADER.size + 12 * count)
+        if by_sequence or not marks:
+            self.bounds = np.zeros(1, np.int64)
+        if self.bounds[0] != 0 or not 0 <= self.bounds[-1] <= count or (count and self.pointers[0] != 0):
+            raise DataError(f"{self.path}: the index is damaged: its documents do not match its sequences")
+        self.rows = len(self.bounds) - 1 + count - int(self.bounds[-1])
+
+        dtype = np.dtype(_DTYPES[code])
+        end = int(self.pointers[-1]) + int(self.sizes[-1]) * dtype.itemsize if count else 0
+        if end != token_file.size or end % dtype.itemsize:
+            raise DataError(
+                f"{token_file.path}: the index calls for {end} bytes, but the file has {token_file.size}: "
+                "it is cut off, or belongs to another index"
+            )
+        self.tokens = map_bytes(token_file).view(dtype)
+
+    def start_of(self, rows: Array) -> Array:
+        """The number of each row's first token; for the row after the last, the total."""
+        documents = np.minimum(rows, len(self.bounds) - 1)
+        sequences = self.bounds[documents] + (rows - documents)
+        self._check(rows, (sequences >= 0) & (sequences <= len(self.sizes)))
+        if not len(self.sizes):
+            return np.zeros_like(rows)
+        # A sequence starts where the one before it ends, and the index says both.
+        before, width = np.maximum(sequences - 1, 0), self.tokens.itemsize
+        starts = self.pointers[before] + self.sizes[before].astype(np.int64) * width * (sequences > 0)
+        stated = self.pointers[np.minimum(sequences, len(self.sizes) - 1)]
+        agree = (starts == stated) | (sequences == len(self.sizes))
+        self._check(rows, agree & (starts >= 0) & (starts <= self.tokens.nbytes))
+        return starts // width
+
+    def extents(self, rows: Array) -> tuple[Array, Array]:
+        starts, stops = self.start_of(rows), self.start_of(rows + 1)
+        self._check(rows, starts <= stops)
+        return starts, stops
+
+    def row_at(self, tokens: Array) -> Array:
+        """The row that holds each token, by bisection."""
+        low, high = np.zeros_like(tokens), np.full_like(tokens, self.rows)
+        for _ in range(self.rows.bit_length()):
+            middle = (low + high) // 2
+            reached = self.start_of(middle) <= tokens
+            low, high = np.where(reached, middle, low), np.where(reached, high, middle)
+        return low
+
+    def _check(self, rows: Array, sound: Array) -> None:
+        if not sound.all():
+            raise DataError(f"{self.path}, row {rows[~sound][0]}: the index is damaged: its offsets and lengths differ")

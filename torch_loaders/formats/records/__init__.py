@@ -1,0 +1,1 @@
+"""codewithgpu's record folders."""

@@ -1,0 +1,109 @@
+"""Plain text: a row for each line, paragraph or file."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, chain, compress
+from typing import Any
+
+import numpy as np
+
+from ..core.columns import Columns
+from ..core.errors import DataError, check_choice
+from ..io import text_file
+from ..io.faults import changed_options
+from ..io.file_format import Block
+from ..io.text_file import Lines, TextFile, TextFormat, decode, over_limit
+
+_BLANK_LINES = re.compile(rb"(\n\s*\n)")
+
+
+class PlainText(TextFormat):
+    name = "read_text"
+
+    def __init__(self, by: str = "line", on_error: str = "raise", encoding: str | None = None) -> None:
+        super().__init__(on_error, encoding)
+        check_choice("by", by, ("line", "paragraph", "file"))
+        self.by = by
+
+    def options(self) -> dict[str, Any]:
+        return changed_options(by=(self.by, "line"), on_error=(self.on_error, "raise"), encoding=(self.encoding, None))
+
+    def parse(self, text: TextFile, mark: Any) -> Iterator[Block]:
+        if self.by == "file":
+            yield from self._whole(text)
+        elif self.by == "paragraph":
+            yield from self._paragraphs(text, mark)
+        else:
+            for block in text.blocks(mark, self):
+                yield from self._lines(text.path, block)
+
+    def _lines(self, path: str, block: Lines) -> Iterator[Block]:
+        if block.data.isspace():
+            return
+        try:
+            texts = decode(block.data).split("\n")
+        except UnicodeDecodeError:
+            yield from self._decode_each(path, enumerate(block.split(), block.first), block.mark())
+            return
+        filled = list(map(bool, map(str.strip, texts)))
+        if any(filled):
+            yield _block(list(compress(texts, filled)), np.flatnonzero(filled) + block.first, block.mark())
+
+    def _paragraphs(self, text: TextFile, mark: Any) -> Iterator[Block]:
+        held = bytearray()  # the open paragraph; dropped once it is too long
+        offset, first = text.start(mark)
+        size = 0
+        for block in text.blocks(mark, self):
+            if block.offset > offset + size:  # a line was skipped, which ends the paragraph
+                yield from self._decode_each(text.path, [(first, bytes(held))], [offset, first])
+                held, size, offset, first = bytearray(), 0, block.offset, block.first
+            # Pieces alternate: a paragraph up to its last line end, then that line end and the blank lines.
+            pieces = _BLANK_LINES.split(b"\n" + block.data)
+            opening = (pieces[0] + b"\n")[1:] if len(pieces) > 1 else block.data
+            size += len(opening)
+            held += opening
+            if size > text_file.MAX_LINE_BYTES:
+                held = bytearray()
+                self.bad_row(text.path, first, f"the paragraph is {over_limit()}")
+            if len(pieces) > 1:
+                lines = list(accumulate((piece.count(b"\n") for piece in pieces), initial=block.first - 1))
+                whole = zip(lines[2:-2:2], (piece + b"\n" for piece in pieces[2:-1:2]), strict=True)
+                yield from self._decode_each(text.path, chain([(first, bytes(held))], whole), [offset, first])
+                held, size = bytearray(pieces[-1]), len(pieces[-1])
+                offset, first = block.offset + len(block.data) - size, lines[-2]
+        yield from self._decode_each(text.path, [(first, bytes(held))], [offset, first])
+
+    def _whole(self, text: TextFile) -> Iterator[Block]:
+        data = bytearray()
+        for piece in text.pieces(text.start(None)[0]):
+            if len(data) + len(piece) > text_file.MAX_LINE_BYTES:
+                self.bad_row(text.path, 1, f'the file is {over_limit()} for one row: use by="paragraph" or by="line"')
+                return
+            data += piece
+        yield from self._decode_each(text.path, [(1, bytes(data))], None)
+
+    def _decode_each(self, path: str, rows: Iterable[tuple[int, bytes]], mark: Any) -> Iterator[Block]:
+        """One block of the rows, each a line number and bytes, up to the first bad one that is not skipped."""
+        texts, numbers, failure = [], [], None
+        try:
+            for number, data in rows:
+                try:
+                    row = decode(data)
+                except UnicodeDecodeError as error:
+                    self.bad_text(path, number, error)
+                    continue
+                if row and not row.isspace():
+                    texts.append(row if self.by == "file" else row.removesuffix("\n"))
+                    numbers.append(number)
+        except DataError as error:
+            failure = error
+        if texts:
+            yield _block(texts, numbers, mark)
+        if failure:
+            raise failure
+
+
+def _block(texts: list[str], numbers: Any, mark: Any) -> Block:
+    return Block(Columns({"text": texts}, len(texts)), np.asarray(numbers, np.int64), mark)

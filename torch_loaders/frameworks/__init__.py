@@ -1,0 +1,1 @@
+"""Handing items over to numpy, torch, accelerate and JAX."""

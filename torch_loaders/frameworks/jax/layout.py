@@ -1,0 +1,132 @@
+"""Which rows of a global batch this JAX process must read, and whether a pipe reads just those."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+
+from ...core.mapped import Mapped, MappedStream
+from ...core.node import Node
+from ...core.stream import Lane
+from ...distributed.topology import Topology
+from ...transforms.batch import Batch, StreamBatch
+from ...transforms.shard import Sharded
+from ...transforms.tokens.bucket import Bucket, StreamBucket
+
+
+class Layout(NamedTuple):
+    """A sharding cuts the batch axis into blocks. Processes whose devices hold the same blocks share a data rank."""
+
+    topology: Topology
+    blocks: tuple[int, ...]  # this process's, ascending
+
+    @property
+    def lane(self) -> Lane:
+        return Lane(self.topology.data_rank, self.topology.data_size)
+
+
+def with_axes(sharding: Any, count: int) -> Any:
+    """The sharding for an array of `count` axes, so that one for `[batch, length]` also serves `[batch]`."""
+    spec = getattr(sharding, "spec", ())
+    if len(spec) <= count:
+        return sharding
+    return jax.sharding.NamedSharding(
+        sharding.mesh, jax.sharding.PartitionSpec(*tuple(spec)[:count]), memory_kind=sharding.memory_kind
+    )
+
+
+def layout_of(sharding: Any) -> Layout:
+    rows = len(sharding.device_set)
+    held: dict[int, set[int]] = defaultdict(set)
+    for device, (block,) in with_axes(sharding, 1).devices_indices_map((rows,)).items():
+        start, stop, _ = block.indices(rows)
+        held[device.process_index].add(start // (stop - start))
+    groups = sorted({tuple(sorted(blocks)) for blocks in held.values()})
+    if len(set(map(len, groups))) > 1 or sum(map(len, groups)) != len(set().union(*groups)):
+        raise ValueError(
+            f"{sharding} gives the processes unequal or overlapping parts of the batch ({dict(held)}): "
+            "order the mesh so that each process holds a part of its own, or the same part as another"
+        )
+    if (process := jax.process_index(next(iter(sharding.device_set)).client)) not in held:
+        raise ValueError(f"JAX process {process} has no device in {sharding}")
+    own = tuple(sorted(held[process]))
+    topology = Topology(
+        data_rank=groups.index(own), data_size=len(groups), rank=process, world_size=jax.process_count()
+    )
+    return Layout(topology, own)
+
+
+def required_lane(shardings: Iterable[Any]) -> Lane | None:
+    """The shard that this process must read. None if the arrays are its own, and any shard will do."""
+    lanes = {
+        layout_of(sharding).lane
+        for sharding in shardings
+        if isinstance(sharding, jax.sharding.NamedSharding)
+        and (not sharding.is_fully_addressable or jax.process_count() == 1)
+    }
+    if len(lanes) > 1:
+        raise ValueError("the columns' shardings divide the batch among the processes in different ways")
+    return next(iter(lanes), None)
+
+
+def pinned(value: Any, lane: Lane) -> Any:
+    """A node, or a container of nodes, in which each bare `shard()` takes `lane`."""
+    if isinstance(value, Sharded):
+        return value if value.given else value.replaced(given=lane)
+    if isinstance(value, Node):
+        return value.replaced(**pinned(value.__getstate__(), lane)) if value.traits.tail else value
+    if type(value) is dict:
+        return {name: pinned(each, lane) for name, each in value.items()}
+    if type(value) in (list, tuple) and value and isinstance(value[0], Node):
+        return type(value)(pinned(each, lane) for each in value)
+    return value
+
+
+def check_shard(node: Node, lane: Lane) -> None:
+    """Refuse a pipe that would fill the global array with repeated rows, or leave rows out of it."""
+    shards = [each for each in node.walk() if isinstance(each, Sharded)]
+    if not shards and lane.total > 1:
+        raise ValueError(
+            f"the sharding divides each batch among {lane.total} processes, but this pipe is not sharded: "
+            "add .shard() before batch(), whose size is for one process"
+        )
+    for shard in shards:
+        if shard.lane != lane:
+            remedy = (
+                "call shard() with no arguments"
+                if shard.given
+                else "call jax.distributed.initialize() first, or to_jax() with no sharding"
+            )
+            raise ValueError(
+                f"{shard.label()} reads part {shard.lane.number} of {shard.lane.total}, but the sharding needs part "
+                f"{lane.number} of {lane.total} from this process: {remedy}"
+            )
+    if lane.total > 1:
+        _check_same_shapes(node)
+
+
+def _check_same_shapes(node: Node) -> None:
+    """Processes build a global array without a word to each other, so only the pipe can keep them in step."""
+    if node.traits.tail == "uneven" and not node.traits.endless:
+        raise ValueError('with tail="uneven" one process would wait for the others for ever: use "drop" or "mask"')
+    mapped = sharded = False  # further downstream
+    while node is not None:
+        batch = node if isinstance(node, Batch | StreamBatch) else None
+        if not mapped and ((batch and batch.pad) or isinstance(node, Bucket | StreamBucket)):
+            raise ValueError(
+                f"after {node.label()} the processes' batches differ in shape, so they make no global array: "
+                "use pad(length) or pack(length), then batch(size)"
+            )
+        if batch and sharded and not (batch.drop_last or batch.traits.endless or mapped):
+            raise ValueError(
+                f"after {batch.label()}.shard() one process alone would get the short last batch: "
+                "put shard() before batch(), or pass drop_last=True"
+            )
+        if batch:
+            return
+        mapped = mapped or isinstance(node, Mapped | MappedStream)
+        sharded = sharded or (isinstance(node, Sharded) and node.tail != "mask")
+        node = node.child

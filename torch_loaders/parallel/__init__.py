@@ -1,1 +1,0 @@
-"""Where this process stands in a distributed job."""

@@ -1,0 +1,126 @@
+"""A running job as SageMaker's model-parallel library sees it: its groups, and messages within them."""
+
+from __future__ import annotations
+
+import enum
+import os
+import warnings
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..core.errors import check_int
+from ..distributed import launcher, messages
+from .smp_config import Grid
+
+_DEFAULT_PORT = 29760
+
+
+class CommGroup(enum.Enum):
+    WORLD = 0
+    PP_GROUP = 1
+    TP_GROUP = 2
+    RDP_GROUP = 3
+    DP_GROUP = 4
+    MP_GROUP = 5
+
+
+class RankType(enum.Enum):
+    WORLD_RANK = 0
+    PP_RANK = 1
+    TP_RANK = 2
+    RDP_RANK = 3
+    DP_RANK = 4
+    MP_RANK = 5
+
+
+KINDS = ("DPT", "P", "T", "D", "DT", "PT")
+"""The digits of the grid that vary within a group, by the value of its `CommGroup` or `RankType`."""
+
+
+class Job:
+    """Building one is collective. It joins `torch.distributed`, unless the script already has."""
+
+    def __init__(self, config: Any) -> None:
+        launch = _existing() or launcher.from_environment() or launcher.Launch(0, 1)
+        self.rank = launch.rank
+        self.grid = Grid.of(config, launch.world_size)
+        if self.grid.size("DT") > 1 and not (config.ddp or getattr(config, "horovod", False)):
+            warnings.warn("SageMaker's library needs ddp=True for tensor or data parallelism", stacklevel=3)
+        if not dist.is_initialized():
+            _join(launch, config.ddp_port)
+        self.world = dist.group.WORLD
+        self.local_rank, self.local_size = self._place_on_host()
+        self.members: dict[str, list[int]] = {}
+        self.process_groups: dict[str, Any] = {}
+        made: dict[tuple[int, ...], Any] = {tuple(range(launch.world_size)): self.world}
+        for kind in KINDS:
+            for ranks in self.grid.groups(kind):
+                if tuple(ranks) not in made:
+                    made[tuple(ranks)] = dist.new_group(ranks)
+                if self.rank in ranks:
+                    self.members[kind], self.process_groups[kind] = ranks, made[tuple(ranks)]
+
+    def _place_on_host(self) -> tuple[int, int]:
+        hosts = messages.allgather(launcher.host_name())
+        return hosts[: self.rank].count(hosts[self.rank]), hosts.count(hosts[self.rank])
+
+    @property
+    def alive(self) -> bool:
+        return dist.is_initialized() and dist.group.WORLD is self.world
+
+    def group(self, group: CommGroup) -> list[int]:
+        if not isinstance(group, CommGroup):
+            raise TypeError(f"expected a group such as smp.PP_GROUP, not {group!r}")
+        return self.members[KINDS[group.value]]
+
+    def others(self, group: CommGroup) -> list[int]:
+        return [rank for rank in self.group(group) if rank != self.rank]
+
+    def member(self, group: CommGroup, index: int) -> int:
+        members = self.group(group)
+        if check_int("the rank", index) >= len(members):
+            raise ValueError(f"there is no rank {index} in {group.name}, which has {len(members)}")
+        return members[index]
+
+    def peer(self, index: int, rank_type: RankType) -> int:
+        """The global rank of the other end of a message."""
+        if not isinstance(rank_type, RankType):
+            raise TypeError(f"expected a rank type such as smp.RankType.PP_RANK, not {rank_type!r}")
+        rank = self.member(CommGroup(rank_type.value), index)
+        if rank == self.rank:
+            raise ValueError(f"{rank_type.name} {index} is this rank, which would wait for itself for ever")
+        return rank
+
+    def select(self, **indices: int | None) -> list[int]:
+        """The ranks with the given `pp_rank`, `dp_rank` and so on, where None means this rank's."""
+        chosen = {}
+        for name, index in indices.items():
+            kind = KINDS[RankType[name.upper()].value]
+            chosen[kind] = self.grid.index(self.rank, kind) if index is None else check_int(name, index)
+            if chosen[kind] >= self.grid.size(kind):
+                raise ValueError(f"{name} must be less than {self.grid.size(kind)}, not {index}")
+        return self.grid.select(chosen)
+
+    def collect(self, value: Any, group: CommGroup) -> list[Any]:
+        """One message from each other member, with `value` in this rank's place."""
+        return [value if rank == self.rank else messages.receive(rank) for rank in self.group(group)]
+
+
+def _existing() -> launcher.Launch | None:
+    return launcher.Launch(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else None
+
+
+def _join(launch: launcher.Launch, port: int | None) -> None:
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+    if launch.world_size == 1:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        return
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun already serves the rendezvous, on a port of its choice
+        address = "env://"
+    else:
+        hosts = launcher.sagemaker_hosts()
+        host = os.environ.get("MASTER_ADDR") or (hosts[0] if len(hosts) > 1 else "127.0.0.1")
+        address = f"tcp://{host}:{port or os.environ.get('MASTER_PORT') or _DEFAULT_PORT}"
+    dist.init_process_group(backend, address, rank=launch.rank, world_size=launch.world_size)

@@ -1,1 +1,0 @@
-"""Paths, decompression, the cache and its keys."""

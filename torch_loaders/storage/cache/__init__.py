@@ -1,1 +1,0 @@
-"""The cache on disk: keys, the format of a part, and the folder that many processes share."""

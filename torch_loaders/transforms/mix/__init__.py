@@ -1,0 +1,1 @@
+"""`mix`: an endless interleaving of sources by weight."""

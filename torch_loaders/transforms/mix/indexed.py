@@ -1,0 +1,137 @@
+"""`mix`: an endless interleaving of sources by weight, each on its own epochs."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...core.errors import DataError, StateError, check_int
+from ...core.indexed import ENDLESS, Indexed, Reader, Route, Routed
+from ...core.node import Node, lazy
+from ...core.permutation import derive, hash_rows
+from ...core.ragged import Array
+from ...core.tape import Tape
+from ..combined import Combined
+from ..repeat import repeat
+from .reader import interleaved, reading_ahead
+from .schedule import Schedule
+from .tape import MixTape
+
+
+class Mixed(Combined):
+    """`inputs` are the sources as given, in the order of `names`; `sources` holds each of them made endless."""
+
+    state_advice = "to resume with other weights or sources, pack, shuffle and filter each source before mix()"
+
+    def __init__(self, inputs: Mapping[str, Node], schedule: Schedule) -> None:
+        self.names, self.schedule, self.seed = sorted(inputs), schedule, schedule.seed
+        super().__init__([inputs[name] for name in self.names])
+        self.sources: dict[str, Any] = {
+            name: node if node.traits.endless else repeat(node, None) for name, node in inputs.items()
+        }
+        self.traits = self.traits.but(endless=True, sources=sum(node.traits.sources for node in self.inputs))
+
+    def label(self) -> str:
+        return f"mix({self.schedule.label()}, seed={self.seed})"
+
+    def order(self) -> str:
+        # Only a step that hides the sources' positions, such as pack, puts this in a state.
+        return f"mix(weights {self.schedule.digest}, seed={self.seed})"
+
+    def key(self) -> Any:
+        return "mix", self.names, self.schedule.to_json(), self.seed
+
+
+class Mix(Mixed, Routed):
+    """A position holds each source's own, with its signature: so sources may come, go and return between runs."""
+
+    inputs: tuple[Indexed, ...]
+    start = 0  # once resumed: the row of the whole mix at which this node begins
+
+    @property
+    def has_endless_tape(self) -> bool:  # type: ignore[override]
+        return all(source.has_endless_tape and source.traits.same_rows for source in self.sources.values())
+
+    @lazy
+    def length(self) -> int:
+        for name, node in zip(self.names, self.inputs, strict=True):
+            if name in self.schedule.names and not node.length:
+                raise DataError(f"source {name!r} of mix() has no rows: remove it, or give it the weight 0")
+        return ENDLESS
+
+    @lazy
+    def _before_start(self) -> dict[str, int]:
+        return self.schedule.between(self.schedule.firsts[0], self.start)
+
+    def _named_routes(self, rows: Array, epoch: int) -> list[tuple[str, Route]]:
+        return [
+            (name, Route(self.sources[name], epoch, numbers - self._before_start[name], where))
+            for name, where, numbers in self.schedule.locate(rows + self.start)
+        ]
+
+    def routes(self, rows: Array, epoch: int) -> list[Route]:
+        return [route for _, route in self._named_routes(rows, epoch)]
+
+    def source_of(self, row: int) -> str:
+        """The name of the source that owns `row`."""
+        return self._named_routes(np.array([row]), 0)[0][0]
+
+    def plan(self, rows: Array, epoch: int) -> Reader:
+        routes = self.routes(rows, epoch)
+        read = interleaved([route.where for route in routes], [node.plan(at, epoch) for node, _, at, _ in routes])
+        return read if self.traits.user_code else reading_ahead(read, len(rows))
+
+    def row_keys(self, rows: Array, epoch: int, seed: int) -> Array:
+        keys = np.empty(len(rows), np.uint64)
+        for name, route in self._named_routes(rows, epoch):
+            keys[route.where] = hash_rows(derive("source", name), route.node.row_keys(route.rows, epoch, seed))
+        return keys
+
+    def make_tape(self, epoch: int, names: Sequence[str]) -> Tape:
+        return MixTape(self, epoch, names)
+
+    def resume_signature(self) -> list[Any]:
+        return [f"mix(seed={self.seed})"]
+
+    @lazy
+    def _signatures(self) -> dict[str, Any]:
+        signatures = {name: node.resume_signature() for name, node in zip(self.names, self.inputs, strict=True)}
+        return json.loads(json.dumps(signatures))
+
+    def _unpack(self, position: Any) -> tuple[int, Schedule, dict[str, Any]]:
+        if not position:
+            return 0, self.schedule, {}
+        row, saved = check_int("rows", position["rows"]), position["sources"]
+        if saved.keys().isdisjoint(self.names):
+            raise StateError(f"the state is of a mix of {list(saved)}, but this pipe mixes {self.names}")
+        for name, node in zip(self.names, self.inputs, strict=True):
+            if name in saved and saved[name]["pipe"] != self._signatures[name]:
+                try:
+                    node.check_signature(saved[name]["pipe"])
+                except StateError as error:
+                    remedy = "To start this source afresh, give it a new name"
+                    raise StateError(f"source {name!r} of mix(): {error}. {remedy}") from None
+        return row, self.schedule.from_row(row, position["weights"]), saved
+
+    def resumed(self, position: Any, epoch: int) -> Indexed:
+        row, schedule, saved = self._unpack(position)
+        sources = {
+            name: source.resumed(saved[name]["position"] if name in saved else None, epoch)
+            for name, source in self.sources.items()
+        }
+        return self.replaced(start=row, schedule=schedule, sources=sources)
+
+    def advance(self, position: Any, count: int, epoch: int) -> Any:
+        row, schedule, saved = self._unpack(position)
+        sources, counts = dict(saved), schedule.between(row, row + count)
+        for name, source in self.sources.items():
+            used, inner = (
+                (check_int("rows", saved[name]["rows"]), saved[name]["position"]) if name in saved else (0, None)
+            )
+            if more := counts.get(name, 0):
+                inner = source.advance(inner, more, epoch)
+            sources[name] = {"pipe": self._signatures[name], "rows": used + more, "position": inner}
+        return {"rows": row + count, "weights": schedule.in_force(row + count), "sources": sources}

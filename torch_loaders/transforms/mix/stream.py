@@ -1,0 +1,125 @@
+"""A mix of which some source is a stream. Each reader mixes its own share of every source."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ...core.columns import Columns
+from ...core.errors import DataError, annotate
+from ...core.mapped import as_stream
+from ...core.node import Node
+from ...core.permutation import derive, hash_rows
+from ...core.stream import Chunk, Context, Lane, Position, Stream
+from .indexed import Mixed
+from .schedule import Schedule
+
+_MOST_ROWS = 1024
+_CHUNK_BYTES = 1 << 20
+
+
+class StreamMix(Mixed, Stream):
+    """A mark is a row, the schedule that held from there, and where each source stood."""
+
+    regroups = True
+
+    def __init__(self, inputs: Mapping[str, Node], schedule: Schedule) -> None:
+        super().__init__({name: as_stream(node) for name, node in inputs.items()}, schedule)
+
+    def resume_signature(self) -> list[Any]:
+        sources = {name: node.signature() for name, node in zip(self.names, self.inputs, strict=True)}
+        return [sources, f"mix(seed={self.seed})"]
+
+    def _schedule_of(self, reader: Lane) -> Schedule:
+        """Row i of reader k of n stands for row i * n + k of the mix."""
+        if reader.total == 1:
+            return self.schedule
+        phases = [(-((reader.number - first) // reader.total), weights) for first, weights in self.schedule.phases]
+        return Schedule(phases, derive(self.seed, *reader))
+
+    def read(self, context: Context, position: Position = None) -> Iterator[Chunk]:
+        schedule = self._schedule_of(context.reader)
+        row, saved, passed = 0, {}, {}
+        if position:
+            # The rows after the mark were delivered under the saved weights, which may not be today's.
+            (row, phases, saved), skip = position
+            earlier = Schedule.from_json(phases, schedule.seed)
+            row, passed = row + skip, earlier.between(row, row + skip)
+            schedule = schedule.from_row(row, earlier.in_force(row))
+        taps = {}
+        for name, source in self.sources.items():
+            start, behind = saved.get(name, (None, 0))
+            taps[name] = _Tap(name, source, context, start, behind + passed.get(name, 0))
+        phases, size = schedule.to_json(), 1
+        while True:
+            mark = [row, phases, {name: tap.place() for name, tap in taps.items()}]
+            columns, failure = _mixed(schedule, taps, row, size)
+            if len(columns):
+                yield Chunk(columns, mark)
+            if failure:
+                raise failure
+            row, size = row + size, max(min(2 * size, _MOST_ROWS, _CHUNK_BYTES * size // max(columns.nbytes, 1)), 1)
+
+
+def _mixed(schedule: Schedule, taps: dict[str, _Tap], row: int, size: int) -> tuple[Columns, Exception | None]:
+    """`size` rows from `row` on; or those before a source's error, and the error."""
+    parts: list[Columns] = []
+    places, failure = [], None
+    for name, where, _ in schedule.locate(np.arange(row, row + size)):
+        found, error = taps[name].take(len(where))
+        count = sum(map(len, found))
+        parts += found
+        places.append(where[:count])
+        if error and where[count] < size:
+            size, failure = int(where[count]), error
+    return Columns.concat(parts).take(np.argsort(np.concatenate(places))[:size]), failure
+
+
+class _Tap:
+    """Hands out the rows of one endless source, from `behind` rows after `position`. Opens it on first use."""
+
+    def __init__(self, name: str, source: Stream, context: Context, position: Position, behind: int) -> None:
+        self.name, self.position, self.behind = name, position, behind
+        self.chunks = itertools.chain(source.read(context, position), [None])
+        self.chunk: Chunk | None = None
+        self.error: Exception | None = None
+
+    def place(self) -> list[Any]:
+        return [self.position, self.behind]
+
+    def take(self, count: int) -> tuple[list[Columns], Exception | None]:
+        found = []
+        while count and not self.error:
+            try:
+                chunk = self.chunk or self._next_chunk()
+            except Exception as error:
+                self.error = error
+                break
+            used = min(self.behind or count, len(chunk.columns))
+            if self.behind:
+                self.behind -= used
+            else:
+                found.append(chunk.columns.slice(0, used))
+                count -= used
+            self.position = chunk.position(used)
+            self.chunk = chunk.slice(used, len(chunk.columns)) if used < len(chunk.columns) else None
+        return found, self.error
+
+    def _next_chunk(self) -> Chunk:
+        try:
+            chunk = next(self.chunks)
+        except DataError as error:
+            annotate(error, f"in source {self.name!r} of mix()")
+            raise
+        if chunk is None:
+            raise DataError(
+                f"source {self.name!r} of mix() has too few rows to give some to every worker: "
+                "add .cache() to each source, or use fewer workers"
+            )
+        origin = chunk.columns.origin
+        assert origin
+        origin = origin._replace(ids=hash_rows(derive("source", self.name), origin.ids))
+        return chunk._replace(columns=chunk.columns.with_origin(origin))

@@ -1,0 +1,1 @@
+"""Steps on sequences of tokens: pack, crop, pad, bucket and labels."""

@@ -1,0 +1,122 @@
+"""`bucket`: padded batches of rows of similar lengths, under a budget of tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ...core.columns import Columns
+from ...core.errors import RowError, check_int
+from ...core.indexed import Indexed, Reader, Span
+from ...core.mapped import describe_row, raise_at
+from ...core.node import Node, lazy
+from ...core.ragged import Array, Ragged
+from ...core.stream import Chunk, Context, Stream
+from ..batch import make_batches
+from .by_length import all_lengths, plannable, runs_of
+from .padding import sequence_names, token_column
+
+_TYPICAL_LENGTH = 128  # only sizes the reads
+
+
+def bucket(node: Node, max_tokens: int) -> Node:
+    max_tokens = check_int("max_tokens", max_tokens, 1)
+    node = plannable(node, "bucket()")
+    return Bucket(node, max_tokens) if isinstance(node, Indexed) else StreamBucket(node, max_tokens)
+
+
+def plan_buckets(lengths: Array, max_tokens: int) -> Ragged:
+    """The rows of each batch, longest first: a batch takes as many as the budget holds at the length of its first."""
+    if (longer := np.flatnonzero(lengths > max_tokens)).size:
+        raise RowError(
+            f"this row has {lengths[longer[0]]} tokens, more than max_tokens={max_tokens}: "
+            "raise max_tokens, tokenize with max_length=, or filter it out",
+            int(longer[0]),
+        )
+    order = np.argsort(-lengths, kind="stable")
+    sizes = max_tokens // np.maximum(lengths[order], 1)
+    firsts, row = [np.zeros(0, np.int64)], 0
+    while row < len(sizes):  # once for each size of batch
+        size = int(sizes[row])
+        firsts.append(np.arange(row, sizes.searchsorted(size, "right"), size))
+        row = int(firsts[-1][-1]) + size
+    return Ragged(order, np.append(np.concatenate(firsts), len(order)))
+
+
+class _Bucketed(Node):
+    def __init__(self, child: Any, max_tokens: int) -> None:
+        self.child, self.max_tokens = child, max_tokens
+        self.traits = child.traits.but(batched=True, rows_per_item=max(max_tokens // _TYPICAL_LENGTH, 1))
+
+    def label(self) -> str:
+        return f"bucket({self.max_tokens})"
+
+    def budgeted_names(self, columns: Columns) -> list[str]:
+        """The tokens, and the targets of a sequence-to-sequence model, which may be longer."""
+        has_targets = "labels" in sequence_names(columns) and not self.traits.labelled
+        return [token_column(columns), *["labels"] * has_targets]
+
+
+class Bucket(_Bucketed, Indexed):
+    child: Indexed
+
+    @lazy
+    def batches(self) -> Ragged:
+        rows = np.arange(self.child.length)
+        try:
+            names = self.budgeted_names(self.child.take(rows[:1], 0)) if len(rows) else []
+            return plan_buckets(all_lengths(self.child, names), self.max_tokens)
+        except RowError as error:
+            raise self.child.fault(error, rows, 0) from None
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.batches  # noqa: B018
+
+    @property
+    def length(self) -> int:
+        return len(self.batches)
+
+    def members(self, row: int) -> list[int]:
+        """The child's rows that make up batch `row`."""
+        return self.batches.slice(row, row + 1).values.tolist()
+
+    def trace(self, row: int, epoch: int) -> list[Span]:
+        return [span for member in self.members(row) for span in self.child.trace(member, epoch)]
+
+    def plan(self, rows: Array, epoch: int) -> Reader:
+        members = self.batches.take(rows)
+        read_rows = self.child.plan(members.values, epoch)
+
+        def read(start: int, stop: int) -> Columns:
+            bounds = members.offsets[start : stop + 1]
+            columns = read_rows(int(bounds[0]), int(bounds[-1]))
+            try:
+                return Columns.of_items(make_batches(columns, (bounds - bounds[0]).tolist(), True, self.pad_id))
+            except RowError as error:
+                raise_at(error, self.child.describe(int(members.values[bounds[0] + error.index]), epoch), self)
+
+        return read
+
+
+class StreamBucket(_Bucketed, Stream):
+    """Sorts each run of rows by itself. A mark is the run's position."""
+
+    child: Stream
+
+    def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
+        for rows, start in runs_of(self.child, context, mark):
+            try:
+                lengths = np.max([rows.ragged(name).lengths for name in self.budgeted_names(rows)], axis=0)
+                batches = plan_buckets(lengths, self.max_tokens)
+            except RowError as error:
+                raise_at(error, describe_row(rows, error.index), self)
+            for number, members in enumerate(batches.tolist()):
+                columns = rows.take(members)
+                try:
+                    batch = make_batches(columns, [0, len(columns)], True, self.pad_id)
+                except RowError as error:
+                    raise_at(error, describe_row(columns, error.index), self)
+                yield Chunk(Columns.of_items(batch, columns.slice(0, 1).origin), start, number)

@@ -1,0 +1,135 @@
+"""`pack(method="fit")`: whole documents in rows of one length, padded."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ...core.column import Column
+from ...core.columns import Columns
+from ...core.errors import RowError, check_choice
+from ...core.indexed import Indexed, Reader
+from ...core.mapped import describe_row, raise_at
+from ...core.node import Node, lazy
+from ...core.permutation import hash_rows
+from ...core.ragged import Array, Ragged, offsets_of, spread
+from ...core.stream import Chunk, Context, Stream
+from ...core.tape import Pieces, plan_pieces
+from .best_fit import plan_fit
+from .by_length import all_lengths, plannable, runs_of
+from .packed_rows import IndexedPacked, Packed, per_token_columns, per_token_names
+
+_CHUNK_TOKENS = 1 << 18
+_PROBED_ROWS = 256
+
+
+def pack_fit(node: Node, length: int, boundaries: bool | None, overflow: str) -> Node:
+    check_choice("overflow", overflow, ("split", "truncate", "raise", "error"))
+    node = plannable(node, 'pack(method="fit")')
+    kind = Fit if isinstance(node, Indexed) else StreamFit
+    return kind(node, length, boundaries is None or bool(boundaries), "raise" if overflow == "error" else overflow)
+
+
+def _some_rows(pieces: Pieces, rows: Array) -> Pieces:
+    counts = pieces.offsets[rows + 1] - pieces.offsets[rows]
+    picked = spread(pieces.offsets[rows], counts)
+    return Pieces(pieces.rows[picked], pieces.starts[picked], pieces.stops[picked], offsets_of(counts))
+
+
+class _Fitted(Packed):
+    def __init__(self, child: Node, row_length: int, boundaries: bool, overflow: str) -> None:
+        super().__init__(child, row_length, boundaries, may_pad=True)
+        self.overflow = overflow
+        self.counts = Counter[str]()
+
+    def label(self) -> str:
+        options = ", boundaries=False" * (not self.boundaries)
+        options += f", overflow={self.overflow!r}" * (self.overflow != "split")
+        return f"pack({self.row_length}, method='fit'{options})"
+
+    def order(self) -> str:
+        truncate = ", overflow='truncate'" * (self.overflow == "truncate")
+        return f"pack({self.row_length}, method='fit'{truncate})"
+
+    def fitted(self, lengths: Array) -> tuple[Pieces, Counter[str]]:
+        """The plan for documents of these lengths, and what it cuts."""
+        longer = np.flatnonzero(lengths > self.row_length)
+        if len(longer) and self.overflow == "raise":
+            raise RowError(
+                f"this document has {lengths[longer[0]]} tokens, more than a row's {self.row_length}: "
+                'pass overflow="split" or "truncate", or filter it out',
+                int(longer[0]),
+            )
+        cuts = {"split_documents": len(longer)}
+        if self.overflow == "truncate":
+            lost = int((lengths[longer] - self.row_length).sum())
+            cuts = {"truncated_documents": len(longer), "truncated_tokens": lost}
+        return plan_fit(lengths, self.row_length, self.overflow == "truncate"), Counter(cuts)
+
+
+class Fit(_Fitted, IndexedPacked):
+    @lazy
+    def whole_plan(self) -> Pieces:
+        lengths = all_lengths(self.child, self.names[:1])
+        try:
+            pieces, self.counts = self.fitted(lengths)
+        except RowError as error:
+            raise self.child.fault(error, np.arange(len(lengths)), 0) from None
+        return pieces
+
+    def probed_rows(self) -> Array:
+        """From all over the data, so that a `loss_mask` that only some files have is an error, and is not dropped."""
+        return np.unique(np.linspace(0, self.child.length - 1, min(self.child.length, _PROBED_ROWS)).astype(np.int64))
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.whole_plan  # noqa: B018
+
+    @property
+    def length(self) -> int:
+        return len(self.whole_plan.offsets) - 1
+
+    def pieces(self, rows: Array, epoch: int) -> Pieces:
+        return _some_rows(self.whole_plan, rows)
+
+    def plan(self, rows: Array, epoch: int) -> Reader:
+        pieces = self.pieces(rows, epoch)
+        return self.finishing(plan_pieces(self.child, pieces, epoch, self.names), pieces)
+
+
+class StreamFit(_Fitted, Stream):
+    """Fits each run of documents by itself. A mark is the run's position, and the columns."""
+
+    child: Stream
+
+    def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
+        position, names = mark or (None, None)
+        step = max(_CHUNK_TOKENS // self.row_length, 1)
+        for documents, start in runs_of(self.child, context, position):
+            try:
+                names = names or per_token_names(documents, self.boundaries)
+                raggeds = per_token_columns(documents, names)
+                pieces, cuts = self.fitted(raggeds[names[0]].lengths)
+            except RowError as error:
+                raise_at(error, describe_row(documents, error.index), self)
+            self.counts.update(cuts)
+            documents, count = documents.keep(names), len(pieces.offsets) - 1
+            for first in range(0, count, step):
+                some = _some_rows(pieces, np.arange(first, min(first + step, count)))
+                yield Chunk(self._rows(documents, raggeds, some), [start, names], first)
+
+    def _rows(self, documents: Columns, raggeds: dict[str, Ragged], pieces: Pieces) -> Columns:
+        joined: dict[str, Column] = {}
+        for name, ragged in raggeds.items():
+            begins = ragged.offsets[pieces.rows]
+            spans = Ragged.gather(ragged.values, begins + pieces.starts, begins + pieces.stops)
+            joined[name] = Ragged(spans.values, spans.offsets[pieces.offsets])
+        assert documents.origin
+        firsts = pieces.offsets[:-1]
+        origin = documents.origin.take(pieces.rows[firsts])
+        origin = origin._replace(ids=hash_rows(origin.ids, pieces.starts[firsts]))
+        rows = Columns(joined, len(firsts), documents.dtypes, origin)
+        return self.finish(rows, pieces.stops - pieces.starts, pieces.offsets)

@@ -1,0 +1,121 @@
+"""`pack`: documents end to end, cut into rows of one length."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ...core.column import Column
+from ...core.columns import Columns
+from ...core.errors import DataError, RowError, check_choice
+from ...core.indexed import Indexed, Reader
+from ...core.mapped import as_stream, describe_row, raise_at
+from ...core.node import Node, lazy
+from ...core.permutation import hash_rows
+from ...core.ragged import Array, Ragged
+from ...core.stream import Chunk, Context, Stream
+from ...core.tape import Pieces, cut_offsets
+from ..rules import check_known_lengths, check_rows, unsharded
+from .fit import pack_fit
+from .packed_rows import IndexedPacked, Packed, per_token_columns, per_token_names
+
+_MOST_BARREN_CHUNKS = 10_000
+
+
+def pack(node: Node, length: int, method: str, boundaries: bool | None, drop_last: bool, overflow: str) -> Node:
+    check_choice("method", method, ["concat", "fit"])
+    if method == "fit":
+        return pack_fit(node, length, boundaries, overflow)
+    check_choice('overflow, with method="concat",', overflow, ["split"])
+    check_rows(node, "pack()")
+    node = unsharded(node, "pack()")
+    if isinstance(node, Indexed):
+        check_known_lengths(node, "pack()")
+        # Otherwise the number of rows would change with the epoch, or the plan would never end.
+        if node.traits.same_rows and (not node.traits.endless or node.has_endless_tape):
+            return Pack(node, length, bool(boundaries), not drop_last)
+    return StreamPack(as_stream(node), length, bool(boundaries), not drop_last)
+
+
+class _Concatenated(Packed):
+    def label(self) -> str:
+        return f"pack({self.row_length}{', boundaries=True' * self.boundaries}{', drop_last=False' * self.may_pad})"
+
+    def order(self) -> str:
+        return f"pack({self.row_length}{', drop_last=False' * self.may_pad})"
+
+
+class Pack(_Concatenated, IndexedPacked):
+    """Row j is tokens `j * length` to `(j + 1) * length`."""
+
+    @lazy
+    def tokens(self) -> int:
+        return self.child.total_tokens(self.names) if self.names else 0
+
+    @property
+    def length(self) -> int:
+        return -(-self.tokens // self.row_length) if self.may_pad else self.tokens // self.row_length
+
+    def _ranges(self, rows: Array) -> tuple[Array, Array]:
+        starts = rows * self.row_length
+        return starts, np.minimum(starts + self.row_length, self.tokens)
+
+    def pieces(self, rows: Array, epoch: int) -> Pieces:
+        return self.child.tape(epoch, self.names).pieces(*self._ranges(rows))
+
+    def plan(self, rows: Array, epoch: int) -> Reader:
+        read_joined = self.child.tape(epoch, self.names).plan(*self._ranges(rows))
+        return self.finishing(read_joined, self.pieces(rows, epoch) if self.boundaries else None)
+
+
+class StreamPack(_Concatenated, Stream):
+    """A mark is the position of the document in which a row starts, its tokens already used, and the columns."""
+
+    child: Stream
+
+    def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
+        position, used, names = mark or (None, 0, None)
+        held: list[Columns] = []
+        tokens, barren = -used, 0
+        for chunk in self.child.read(context, position):
+            try:
+                names = names or per_token_names(chunk.columns, self.boundaries)
+                raggeds = per_token_columns(chunk.columns, names)
+            except RowError as error:
+                raise_at(error, describe_row(chunk.columns, error.index), self)
+            documents = chunk.columns.keep(names)
+            held.append(documents.updated(raggeds, documents.dtypes))
+            offsets = raggeds[names[0]].offsets
+            tokens += int(offsets[-1])
+            barren = 0 if offsets[-1] else barren + 1
+            if barren > _MOST_BARREN_CHUNKS and self.traits.endless:
+                raise DataError(
+                    f"{self.label()} finds no tokens: {names[0]!r} is empty in every row of an endless pipe"
+                )
+            if tokens < self.row_length:
+                continue
+            whole, tokens = tokens - tokens % self.row_length, tokens % self.row_length
+            yield Chunk(self._rows(Columns.concat(held), used, whole), [position, used, names])
+            # The cut falls in this chunk, because less than a row was held before it.
+            cut = int(offsets[-1]) - tokens
+            first = int(np.searchsorted(offsets, cut, "right")) - 1
+            position, used = chunk.position(first), cut - int(offsets[first])
+            held = [held[-1].slice(first, len(documents))]
+        if self.may_pad and tokens > 0:
+            yield Chunk(self._rows(Columns.concat(held), used, tokens), [position, used, names])
+
+    def _rows(self, documents: Columns, used: int, tokens: int) -> Columns:
+        bounds = np.append(np.arange(0, tokens, self.row_length), tokens)
+        raggeds = {name: documents.ragged(name) for name in documents}
+        pieces = cut_offsets(bounds[:-1] + used, bounds[1:] + used, next(iter(raggeds.values())).offsets)
+        assert documents.origin
+        firsts = pieces.offsets[:-1]
+        origin = documents.origin.take(pieces.rows[firsts])
+        origin = origin._replace(ids=hash_rows(origin.ids, pieces.starts[firsts]))
+        joined: dict[str, Column] = {
+            name: Ragged(ragged.values[used : used + tokens].copy(), bounds) for name, ragged in raggeds.items()
+        }
+        rows = Columns(joined, len(bounds) - 1, documents.dtypes, origin)
+        return self.finish(rows, pieces.stops - pieces.starts, pieces.offsets)

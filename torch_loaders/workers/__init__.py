@@ -1,0 +1,1 @@
+"""Making items in threads and processes, in order."""
