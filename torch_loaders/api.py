@@ -29,8 +29,7 @@ from .formats.records.codec import check_features
 from .formats.records.folder import write_folder
 from .formats.records.source import Records, one_folder
 from .formats.text import PlainText
-from .io.faults import check_columns
-from .io.file_format import FileFormat
+from .io.file_format import FileFormat, check_columns
 from .io.paths import PathsLike, check_paths, is_url
 from .pipe import Pipe
 from .sources.arrays import ArrayRows, as_column

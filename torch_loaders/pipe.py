@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import warnings
+import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, cast
 
 import cloudpickle
 import numpy as np
@@ -18,14 +19,16 @@ from .cache.save import save
 from .core.errors import check_int
 from .core.indexed import Indexed
 from .core.mapped import with_stage
-from .core.node import Node
+from .core.node import Node, all_counters
 from .core.stage import Stage
 from .core.state.cursor import Cursor, Worker
 from .core.state.feed import Converted, Feed
+from .core.state.shared_position import spawning
 from .distributed.pipeline import for_pipeline
 from .distributed.topology import Topology
 from .frameworks.accelerate import divided_by_accelerate
 from .frameworks.arrays import ToDevice, to_numpy, to_tensors
+from .frameworks.dataloader import before_workers_start
 from .frameworks.datapipe import PipeDataPipe
 from .frameworks.loader import Loader
 from .inspection.head import Head, head
@@ -67,7 +70,8 @@ class Pipe(IterableDataset[Any]):
         self._feed = source if isinstance(source, Feed) else Feed(source)
         self._cursor = cursor or Cursor()
         self._parent_topology = topology
-        self._warned_unsharded = False
+        self._warned_unsharded = self._has_listed = False
+        self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
     # Transforms of rows
 
@@ -184,7 +188,7 @@ class Pipe(IterableDataset[Any]):
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         """Write this epoch's rows, now, to a folder or URL that `load` opens and that needs no source files."""
-        node = self._node_for_transform()[0]
+        node = self._node_for_transform()[0].current(relist=True)
         save(node, directory, epoch=self.epoch, overwrite=overwrite, workers=workers, storage_options=storage_options)
 
     def shuffle(self, *, seed: int = 0, buffer: int | None = None, window: int | None = None) -> Pipe:
@@ -286,7 +290,9 @@ class Pipe(IterableDataset[Any]):
         """Items whose arrays are tensors. Copies to an accelerator go through pinned memory and do not block."""
         if device is None or torch.device(device).type == "cpu":
             return self._delivered(Converted(self._feed, to_tensors, "to_torch()"))
-        return self._delivered(Converted(self._feed, ToDevice(torch.device(device)), f"to_torch({str(device)!r})"))
+        return self._delivered(
+            Converted(self._feed, ToDevice(torch.device(device)), f"to_torch({str(device)!r})", True)
+        )
 
     def to_jax(self, sharding: Any = None) -> Pipe:
         """Items whose arrays are `jax.Array`s, transferred a step ahead.
@@ -304,7 +310,7 @@ class Pipe(IterableDataset[Any]):
         The others get blank items of the same number, layout and state, and open no file. An error on any rank is
         raised on all.
         """
-        return self._delivered(for_pipeline(self._feed, stages, topology))
+        return self._delivered(for_pipeline(self._current(), stages, topology))
 
     def as_datapipe(self) -> IterDataPipe[Any]:
         """A real `IterDataPipe`, for torch's own datapipe stages."""
@@ -324,27 +330,26 @@ class Pipe(IterableDataset[Any]):
     def state_dict(self, steps: int | None = None) -> dict[str, Any]:
         """As JSON, the position after the items received in the latest pass, or after its first `steps`."""
         return self._cursor.state(
-            self._feed.node, steps if steps is None else check_int("steps", steps), self._worker()
+            self._current().node, steps if steps is None else check_int("steps", steps), self._worker()
         )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Set the epoch, and start at the saved position until a pass has delivered its last item."""
-        self._worker()
-        self._cursor.load(self._feed.node, state)
+        self._cursor.load(self._current(new_pass=True).node, state)
 
     @property
     def counts(self) -> dict[str, int]:
-        """What was skipped, repaired or cut so far in this process, by kind."""
-        holders = (getattr(node, "stage", node) for node in self._feed.node.walk())
-        return dict(sum((Counter(getattr(holder, "counts", {})) for holder in holders), Counter[str]()))
+        """What was skipped, dropped, repaired or cut so far, by kind. It includes what this pipe's own workers did."""
+        return dict(sum(all_counters(self._feed.node), Counter[str]()))
 
     def mix_report(self, steps: int | None = None) -> dict[str, dict[str, Any]]:
         """For each source of a mix: the `rows`, `share` and `epochs` used up to `steps` items past the start."""
-        return mix_report(self._feed.node, self._cursor.start, steps)
+        return mix_report(self._current().node, self._cursor.start, steps)
 
     def close(self) -> None:
-        """End the passes under way, with their threads and workers. The pipe can be iterated again."""
-        self._cursor.close()
+        """End this pipe's passes, with their threads and workers, and no other pipe's. It can be iterated again."""
+        for iterator in list(self._passes):
+            iterator.close()
         self._feed.close()
 
     def __enter__(self) -> Self:
@@ -357,7 +362,7 @@ class Pipe(IterableDataset[Any]):
 
     def head(self, n: int = 5) -> Head:
         """The first `n` items of the next pass, in a list that prints as decoded text."""
-        return head(self._feed, self._cursor, n)
+        return head(self._current(new_pass=True), self._cursor, n)
 
     def trace(
         self,
@@ -375,16 +380,16 @@ class Pipe(IterableDataset[Any]):
         Steps count from the start of `epoch`, by default this one, or from the checkpoint `state`.
         """
         return trace(
-            self._feed, self._cursor, step, row=row, rank=rank, world_size=world_size, epoch=epoch, state=state
+            self._current(), self._cursor, step, row=row, rank=rank, world_size=world_size, epoch=epoch, state=state
         )
 
     def profile(self, steps: int | None = None) -> Profile:
         """The time and rows of each step over `steps` items, or about a second's worth."""
-        return profile(self._feed, self._cursor, steps)
+        return profile(self._current(), self._cursor, steps)
 
     def summary(self) -> Summary:
         """The documents' lengths, the mixture and the share of padding, drawn in a terminal or a notebook."""
-        return summary(self._feed, self._cursor)
+        return summary(self._current(), self._cursor)
 
     def __repr__(self) -> str:
         return overview_text(self._feed, self._cursor)
@@ -395,11 +400,12 @@ class Pipe(IterableDataset[Any]):
     # Python's protocols
 
     def __iter__(self) -> Iterator[Any]:
-        worker = self._worker()
-        sharded = divided_by_accelerate(self._feed.node) or self._feed.node.traits.tail is not None
+        worker, feed = self._worker(), self._current(new_pass=True)
+        sharded = divided_by_accelerate(feed.node) or feed.node.traits.tail is not None
         if not sharded and not self._warned_unsharded and not (worker and worker.lane.number):
             self._warn_if_distributed()
-        return self._cursor.run(self._feed, worker)
+        self._passes.add(iterator := self._cursor.run(feed, worker))
+        return iterator
 
     def __len__(self) -> int:
         node = self._indexed("len()")
@@ -419,6 +425,8 @@ class Pipe(IterableDataset[Any]):
         return self._feed.converted(item)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if spawning():
+            before_workers_start()
         return _rebuild, (cloudpickle.dumps(self._feed), self._cursor, topology_for_workers())
 
     # Inside
@@ -429,11 +437,22 @@ class Pipe(IterableDataset[Any]):
     def _worker(self) -> Worker | None:
         return current_worker(self._parent_topology)
 
+    def _current(self, new_pass: bool = False) -> Feed:
+        """The feed for this rank, over the files that were there when this pipe's latest pass began, or are now.
+
+        Workers keep their parent's list, and a loaded state keeps the one that it was checked against.
+        """
+        worker = self._worker()
+        relist = (new_pass or not self._has_listed) and not worker and not self._cursor.loaded
+        if (node := self._feed.node.current(relist)) is not self._feed.node:
+            self._feed = self._feed.over(node)
+        self._has_listed = True
+        return self._feed
+
     def _indexed(self, what: str) -> Indexed:
         if not isinstance(self._feed.node, Indexed):
             raise TypeError(f"a stream has no {what}: add .cache() to make it an indexed pipe")
-        self._worker()
-        return self._feed.node
+        return cast(Indexed, self._current().node)
 
     def _warn_if_distributed(self) -> None:
         if any(step.checks_shard for step in self._feed.steps()):
@@ -451,7 +470,7 @@ class Pipe(IterableDataset[Any]):
         node, kept = self._feed.node, []
         for feed in self._feed.steps():
             if isinstance(feed, Converted):
-                node = with_stage(node, Convert(feed.convert, feed.name))
+                node = with_stage(node, Convert(feed.convert, feed.name, feed.on_device))
             else:
                 kept.append(feed)
         return node, kept

@@ -26,7 +26,7 @@ from .keys import Fingerprint, Fingerprints
 from .layout import Record
 from .leases import Lease
 from .part_writer import write_part
-from .parts import OnePart, Parts
+from .parts import OnePart
 from .segments import Segments
 
 _MOST_THREADS = 4  # each holds a segment, and tokenizers bring threads of their own
@@ -43,9 +43,7 @@ def build_threads(node: Node, workers: int | None) -> int:
 
 
 def source_files(node: Node) -> list[SourceFile]:
-    """The files that reading `node` opens: none behind a cache."""
-    children = () if isinstance(node, Parts) else node.children
-    return [*(file for child in children for file in source_files(child)), *node.source_files()]
+    return [file for step in node.running() for file in step.source_files()]
 
 
 def step_labels(node: Node) -> list[str]:
@@ -106,7 +104,6 @@ class Build:
 
     def __init__(self, node: Node, folder: CacheFolder, version: Any, workers: int) -> None:
         self.node, self.folder, self.workers = node, folder, workers
-        node.refresh()
         self.partitions = node.partitions()
         # Before the user's functions run, which may change the values that they capture.
         fingerprint = Fingerprints()

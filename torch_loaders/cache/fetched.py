@@ -11,8 +11,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from ..core.columns import Columns
-from ..core.indexed import Reader
+from ..core.columns import Columns, Reader
 from ..core.ragged import Array, Ragged, groups, offsets_of
 from ..io.source_file import SourceFile
 from .downloads import PieceFolder

@@ -21,7 +21,7 @@ import xxhash
 from ..core.batches import is_tensor
 from ..core.node import Node
 from ..io.source_file import SourceFile
-from .parts import Parts
+from .released_keys import KEYED_VERSION, released_digest
 
 _PLAIN = (type(None), bool, int, float, complex, range, type(...))
 _DEEPEST = 64
@@ -32,7 +32,7 @@ _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 
 class Fingerprint(NamedTuple):
-    """A digest that leaves gaps for source files, which are known either by name and stamp or by content."""
+    """Hash of the steps. Source files are left as placeholders, which `filled` replaces by names or content hashes."""
 
     digest: str
     files: list[SourceFile]
@@ -64,6 +64,8 @@ class Fingerprints:
         if isinstance(value, SourceFile):
             self._files.append(value)
             return b"file"
+        if released := released_digest(value):
+            return b"o" + released
         if id(value) in self._known:
             _, digest, files = self._known[id(value)]
             self._files += files
@@ -73,8 +75,7 @@ class Fingerprints:
         self._open.add(id(value))
         first_file = len(self._files)
         try:
-            keyed_as = getattr(kind, "keyed_as", kind) if isinstance(value, Node) else kind
-            hasher = xxhash.xxh3_128(keyed_as.__qualname__.encode())
+            hasher = xxhash.xxh3_128((value.stored_as if isinstance(value, Node) else kind.__qualname__).encode())
             for part in self._parts(value):
                 digest = self._digest(part)
                 hasher.update(len(digest).to_bytes(8, "little") + digest)
@@ -95,10 +96,8 @@ class Fingerprints:
             return [part for pair in list(value.items()) for part in pair]
         if isinstance(value, set | frozenset):
             return sorted(map(self._digest, value))
-        if isinstance(value, Parts):  # known by what it holds, whatever has become of its sources
-            return (value.key(),)
-        if isinstance(value, Node):
-            return value.key(), *value.children
+        if isinstance(value, Node):  # a cache is known by what it holds, whatever has become of its sources
+            return value.full_key(), *(() if value.stores_rows else value.children)
         if isinstance(value, np.ndarray):
             return _array_parts(value)
         if is_tensor(value):
@@ -146,6 +145,8 @@ def _is_library_file(path: str | None) -> bool:
 
 
 def _version(module_name: str) -> str:
+    if module_name.partition(".")[0] == "torch_loaders":
+        return KEYED_VERSION
     return str(vars(sys.modules.get(module_name.partition(".")[0], sys)).get("__version__", ""))
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ..core.columns import Reader
 from ..core.errors import DataError
-from ..core.indexed import Reader
 from ..core.node import lazy
 from ..core.ragged import Array
 from ..io.source_file import SourceFile
@@ -30,7 +30,7 @@ from .segments import Segments
 _VERIFIED_UP_TO = 2 << 30
 
 
-class Saved(Parts):
+class Saved(Parts, stored_as="Saved"):
     def __init__(self, folder: SavedFolder, verify: bool | None = None) -> None:
         self.folder, self.verify = folder, verify
         self.opened: dict[str, Any] | None = None  # workers get it, whatever the folder holds by then
@@ -101,7 +101,7 @@ class _VerifiedSegments(Segments):
         return data
 
 
-class Fetched(Saved):
+class Fetched(Saved, stored_as="Fetched"):
     """Planning rows fetches at most their offsets, so it may be used to say which rows come next."""
 
     fetches_ahead = True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 
@@ -18,7 +18,7 @@ from .leases import Lease
 from .parts import Parts
 
 
-class Cache(Parts):
+class Cache(Parts, stored_as="Cache"):
     child: Node
 
     def __init__(self, child: Node, directory: Any, version: Any, workers: int | None) -> None:
@@ -27,7 +27,7 @@ class Cache(Parts):
         self.child, self.version = unsharded(child, "cache()"), version
         self.folder = CacheFolder(cache_directory(directory))
         self.workers = build_threads(child, workers)
-        self.traits = child.traits.but(known_lengths=True, user_code=False)
+        self.traits = child.traits.but(known_lengths=True, user_code=False, on_device=False, sized=True)
         self.manifest: dict[str, Any] | None = None  # once open; workers get it, so they read the same parts
         self.lease: Lease | None = None
 
@@ -35,12 +35,12 @@ class Cache(Parts):
         return "cache()"
 
     def _build(self) -> Build:
-        return Build(self.child, self.folder, self.version, self.workers)
+        return Build(self.child.current(relist=True), self.folder, self.version, self.workers)
 
     def prepare(self) -> None:
         if self.manifest is None:
             build = self._build()
-            self.manifest, self.lease = build.open(), build.lease
+            self.child, self.manifest, self.lease = build.node, build.open(), build.lease
 
     def is_built(self) -> bool:
         """Whether every part is known to be there. It lists the source files, but reads none and runs no step.
@@ -89,5 +89,9 @@ class Cache(Parts):
         self.prepare()  # first, because it lists the files anew
         return super().signature()
 
-    def refresh(self) -> None:
-        """An open cache stays as it is."""
+    def current(self, relist: bool) -> Self:
+        """A cache lists its files when it is opened, and then stays as it is."""
+        return super().current(False)
+
+    def over(self, *children: Any) -> Self:
+        return self.replaced(child=children[0], manifest=None, lease=None)

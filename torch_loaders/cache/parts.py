@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from ..core.column import Column
-from ..core.columns import Columns
+from ..core.columns import Columns, Reader
 from ..core.errors import RowError
-from ..core.indexed import Indexed, Reader, Span, check_aligned, merge_readers
-from ..core.node import Node, lazy
+from ..core.indexed import Indexed, Span, check_aligned, merge_readers
+from ..core.node import Node, Traits, lazy
 from ..core.ragged import Array, groups
 from ..core.tape import Tape, cut_offsets
 from .layout import FILE, LINE, Record
@@ -21,6 +21,9 @@ from .segments import Segments
 
 class Parts(Indexed):
     """Subclasses provide the parts' `records` and `map_part`."""
+
+    stores_rows = True
+    traits = Traits(sized=True)
 
     @property
     def records(self) -> Sequence[Record]:
@@ -89,6 +92,12 @@ class Parts(Indexed):
         _, starts, stops = self._extents(rows, name)
         return stops - starts
 
+    def row_bytes(self, rows: Array, epoch: int) -> Array:
+        store = self.segments
+        if store.sequences:
+            return sum(self.lengths(rows, epoch, name) * store.step_bytes(name) for name in store.sequences)  # type: ignore[return-value]
+        return store.mean_row_bytes[store.locate(rows)[0]]
+
     def plan_spans(self, rows: Array, starts: Array, stops: Array, epoch: int, names: Sequence[str]) -> Reader:
         if not self.segments.sequences.issuperset(names):
             return super().plan_spans(rows, starts, stops, epoch, names)
@@ -140,7 +149,7 @@ class Parts(Indexed):
         return [OnePart(self, part, *rows[part : part + 2]) for part in range(len(self.records))]
 
 
-class OnePart(Indexed):
+class OnePart(Indexed, stored_as="OnePart"):
     """The rows of one part, which a cache downstream builds and keys by themselves."""
 
     def __init__(self, whole: Parts, part: int, start: int, stop: int) -> None:
@@ -159,6 +168,9 @@ class OnePart(Indexed):
 
     def plan(self, rows: Array, epoch: int) -> Reader:
         return self.whole.plan(rows + self.start, epoch)
+
+    def row_bytes(self, rows: Array, epoch: int) -> Array:
+        return self.whole.row_bytes(rows + self.start, epoch)
 
     def trace(self, row: int, epoch: int) -> list[Span]:
         return self.whole.trace(row + self.start, epoch)

@@ -80,7 +80,6 @@ def _write_parts(node: Node, folder: SavedFolder, scratch: Path, epoch: int, thr
             folder.move_in(draft, record["name"])
         return record
 
-    node.refresh()
     partitions = [node] if node.traits.random else node.partitions()  # a row's random draws depend on its place
     with PartMaker(partitions, "Saving", epoch) as maker:
         return run_all(write, [(part,) for part in range(len(partitions))], threads)

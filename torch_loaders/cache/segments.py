@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,6 +67,8 @@ class Segments:
         self.first_of_part = offsets_of(counts)
         self.part_of = np.repeat(np.arange(len(records)), counts)
         self.rows = offsets_of([rows for record in records for rows in record["rows"]])
+        sizes = [stop - start for record in records for start, stop in pairwise(record["starts"])]
+        self.mean_row_bytes = np.array(sizes, np.int64) // np.maximum(np.diff(self.rows), 1)
         texts = [repr(record["columns"]) for record in records]
         distinct = {text: record["columns"] for text, record in zip(texts, records, strict=True)}
         by_text = {text: Schema(columns) for text, columns in distinct.items()}
@@ -184,6 +188,10 @@ class Segments:
     def no_values(self, name: str) -> Array:
         layout = self.schemas[self.part_of.item(0)].layouts[name]
         return np.zeros((0, *layout.shape), layout.stored)
+
+    def step_bytes(self, name: str) -> int:
+        """The memory that one step of a sequence takes in a row."""
+        return self.dtypes[name].itemsize * math.prod(self.no_values(name).shape[1:])
 
 
 def _shared_dtype(schemas: list[dict[str, Layout]], name: str) -> np.dtype[Any] | None:

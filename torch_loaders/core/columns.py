@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -204,20 +204,31 @@ class Columns:
                 stored[name] = joined
         return cls(stored, sum(chunk.count for chunk in chunks), dtypes, origin)
 
+    @classmethod
+    def merge(cls, chunks: Sequence[Columns], places: Array) -> Columns:
+        """The rows of `chunks`, one chunk after another, sorted by their `places`."""
+        joined = cls.concat(chunks)
+        return joined if (places[1:] >= places[:-1]).all() else joined.take(np.argsort(places))
+
     @property
     def nbytes(self) -> int:
-        """Roughly the memory that the rows hold; a list is judged by its first value."""
-        return sum(_size(column) for column in self.stored.values())
+        """Roughly the memory that the rows hold."""
+        return sum(size_of(column) for column in self.stored.values())
 
 
-def _size(value: Any) -> int:
+def size_of(value: Any) -> int:
+    """Roughly the memory that a value holds. A list is judged by its first and last values."""
     if isinstance(value, Ragged):
         return value.values.nbytes + value.offsets.nbytes
     if isinstance(value, dict):
-        return sum(map(_size, value.values()))
+        return sum(map(size_of, value.values()))
     if isinstance(value, tuple):
-        return sum(map(_size, value))
+        return sum(map(size_of, value))
     if isinstance(value, list):
-        return len(value) * _size(value[0]) if value else 0
+        return len(value) * (size_of(value[0]) + size_of(value[-1])) // 2 if value else 0
     size = len(value) + 32 if isinstance(value, str | bytes) else getattr(value, "nbytes", None)
     return size if isinstance(size, int) else 32
+
+
+Reader = Callable[[int, int], Columns]
+"""Reads `start:stop` of the rows that were planned."""

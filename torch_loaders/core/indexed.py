@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .columns import Columns
+from .columns import Columns, Reader
 from .errors import DataError, RowError, check_int
 from .node import Node, lazy
-from .pace import next_size, rows_in_time
+from .pace import READ_BYTES, Pacer
 from .permutation import derive, hash_rows
 from .ragged import Array, offsets_of
 from .tape import BlockTape, Tape
@@ -19,11 +19,12 @@ from .tape import BlockTape, Tape
 ENDLESS = 2**62
 """The length of an endless node, so that index arithmetic needs no special case. `traits.endless` tells."""
 
-Reader = Callable[[int, int], Columns]
-"""Reads `start:stop` of the rows that were planned."""
 
 _PLANNED_ROWS = 4096
 _USER_ROWS = 256
+
+_USER_SECONDS = 0.005  # a longer stretch of the user's code would drain the queue of a prefetch
+_MOST_READ_BYTES = 4 * READ_BYTES  # once widened
 
 
 class Span(NamedTuple):
@@ -145,17 +146,27 @@ class Indexed(Node):
     def _tapes(self) -> dict[Any, Tape]:
         return {}
 
+    def row_bytes(self, rows: Array, epoch: int) -> Array | None:
+        """About the memory that each row will take, if rows differ in size and that is known without reading them."""
+        return None
+
     def scan(self, rows: range, epoch: int) -> Iterator[Columns]:
         """Read `rows` in order. Plans and reads start small, for a quick first item, and grow."""
         per_item = self.traits.rows_per_item
         most_planned = max(_PLANNED_ROWS * min(self.traits.sources, 8) // per_item, 16)
-        most_read = max(_USER_ROWS // per_item, 1) if self.traits.user_code else most_planned
-        done, planned, size = 0, 4, 1
+        pacer = Pacer(most_planned)
+        if self.traits.user_code:  # not below one batch or 64 rows: a read may have a fixed cost
+            pacer = Pacer(max(_USER_ROWS // per_item, 1), _USER_SECONDS, 1 if self.traits.batched else 64)
+        done, planned = 0, 4
         while block := rows[done : done + planned]:
-            read = self.plan(np.arange(block.start, block.stop, block.step), epoch)
+            numbers = np.arange(block.start, block.stop, block.step)
+            read, sizes = self.plan(numbers, epoch), self.row_bytes(numbers, epoch)
+            ends = None if sizes is None else offsets_of(sizes)
             start = 0
             while start < len(block):
-                stop = min(start + size, len(block))
+                stop = min(start + pacer.rows, len(block))
+                if ends is not None:  # the rows so far say nothing of a long one that follows
+                    stop = min(stop, int(ends.searchsorted(ends[start] + _MOST_READ_BYTES)))
                 began = time.perf_counter()
                 try:
                     columns = read(start, stop)
@@ -164,10 +175,7 @@ class Indexed(Node):
                     if stop - start > 1:
                         yield from (read(row, row + 1) for row in range(start, stop))
                     raise
-                size = next_size(size, most_read, stop - start, columns.nbytes)
-                if self.traits.user_code:  # not below one batch or 64 rows: a read may have a fixed cost
-                    least = 1 if self.traits.batched else 64
-                    size = min(size, max(rows_in_time(stop - start, time.perf_counter() - began), least))
+                pacer.note(stop - start, columns.nbytes, time.perf_counter() - began)
                 start = stop
                 yield columns
             done, planned = done + len(block), min(16 * planned, most_planned)
@@ -218,6 +226,15 @@ class Routed(Indexed):
             lengths[route.where] = route.node.lengths(route.rows, route.epoch, name)
         return lengths
 
+    def row_bytes(self, rows: Array, epoch: int) -> Array | None:
+        if not self.traits.sized:
+            return None
+        sizes = np.zeros(len(rows), np.int64)
+        for route in self.routes(rows, epoch):
+            if (found := route.node.row_bytes(route.rows, route.epoch)) is not None:
+                sizes[route.where] = found
+        return sizes
+
     def stored_names(self) -> Collection[str]:
         return {name for child in self.children if isinstance(child, Indexed) for name in child.stored_names()}
 
@@ -254,20 +271,16 @@ def merge_readers(places: Sequence[Any], readers: Sequence[Reader]) -> Reader:
     """One reader for a request whose rows `places[i]`, ascending, went to `readers[i]`."""
     if len(readers) == 1:
         return readers[0]
-    total = sum(map(len, places))
-    route_of, place = np.empty(total, np.int64), np.empty(total, np.int64)
+    route_of = np.empty(sum(map(len, places)), np.int64)
     for number, where in enumerate(places):
-        route_of[where], place[where] = number, np.arange(len(where))
+        route_of[where] = number
 
     def read(start: int, stop: int) -> Columns:
-        numbers = route_of[start:stop]
-        order = np.argsort(numbers, kind="stable")
-        grouped = numbers[order]
-        firsts = np.flatnonzero(np.diff(grouped, prepend=-1))
-        begins = place[start:stop][order[firsts]]
-        ends = begins + np.diff(firsts, append=len(numbers))
-        runs = zip(grouped[firsts].tolist(), begins.tolist(), ends.tolist(), strict=True)
-        columns = Columns.concat([readers[number](begin, end) for number, begin, end in runs])
-        return columns if (grouped == numbers).all() else columns.take(np.argsort(order))
+        parts, targets = [], [np.zeros(0, np.int64)]
+        for number in np.unique(route_of[start:stop]).tolist():
+            first, last = places[number].searchsorted((start, stop)).tolist()
+            parts.append(readers[number](first, last))
+            targets.append(places[number][first:last])
+        return Columns.merge(parts, np.concatenate(targets))
 
     return read

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from .batches import batch_to_columns, stack
 from .column import to_values
-from .columns import Columns, Origin
+from .columns import Columns, Origin, Reader
+from .counts import Counts
 from .errors import DataError, MissingColumn, RowError, UserFailure, annotate
-from .indexed import Indexed, Reader, Span
+from .indexed import Indexed, Span
 from .node import Node
-from .pace import next_size
+from .pace import Pacer
 from .permutation import derive, hash_rows
 from .ragged import Array, Ragged
 from .stage import Stage
-from .stream import Chunk, Context, Position, Stream
+from .stream import Chunk, Context, Position, Stream, paced
 from .tape import Tape
 
 
@@ -88,7 +89,13 @@ class _Staged(Node):
         return [*self.child.resume_signature(), *([own] if own else [])]
 
     def key(self) -> Any:
-        return self.stage.key()
+        return self.stage.full_key()
+
+    def over(self, *children: Any) -> Self:
+        return self.replaced(child=children[0], stage=self.stage.bind(children[0]))
+
+    def counters(self) -> Sequence[Counts]:
+        return [self.stage.counts] if isinstance(self.stage.counts, Counts) else []
 
     def partitions(self) -> list[Node]:
         return [self.replaced(child=part) for part in self.child.partitions()]
@@ -101,7 +108,7 @@ def _as_batch(rows: Columns, name: str) -> Any:
     return column if isinstance(column, np.ndarray) else stack(to_values(column), f"column {name!r}")
 
 
-class Mapped(_Staged, Indexed):
+class Mapped(_Staged, Indexed, stored_as="Mapped"):
     child: Indexed
 
     @property
@@ -124,6 +131,9 @@ class Mapped(_Staged, Indexed):
 
     def row_keys(self, rows: Array, epoch: int, seed: int) -> Array:
         return self.child.row_keys(rows, epoch, seed)
+
+    def row_bytes(self, rows: Array, epoch: int) -> Array | None:
+        return self.child.row_bytes(rows, epoch)
 
     def trace(self, row: int, epoch: int) -> list[Span]:
         return self.child.trace(row, epoch)
@@ -157,21 +167,16 @@ class Mapped(_Staged, Indexed):
         return self.child.tape(epoch, names) if self._sources(names) == list(names) else super().make_tape(epoch, names)
 
 
-class MappedStream(_Staged, Stream):
+class MappedStream(_Staged, Stream, stored_as="MappedStream"):
     child: Stream
 
     def read(self, context: Context, position: Position = None) -> Iterator[Chunk]:
-        most, size = max((self.stage.rows_at_once or 0) // self.traits.rows_per_item, 1), 1
-        for chunk in self.child.read(context, position):
-            if not self.stage.rows_at_once:
-                yield from self.run_chunk(chunk, context.epoch)
-                continue
-            start = 0
-            while start < len(chunk.columns):  # from one row, so that a peek does little, up to about 1 MB of results
-                piece, start = chunk.slice(start, start + size), start + size
-                for mapped in self.run_chunk(piece, context.epoch):
-                    size = next_size(size, most, len(mapped.columns), mapped.columns.nbytes)
-                    yield mapped
+        chunks = self.child.read(context, position)
+        pacer = Pacer(max((self.stage.rows_at_once or 0) // self.traits.rows_per_item, 1))
+        for chunk in paced(chunks, pacer) if self.stage.rows_at_once else chunks:
+            for mapped in self.run_chunk(chunk, context.epoch):
+                pacer.note(len(mapped.columns), mapped.columns.nbytes)
+                yield mapped
 
     def run_chunk(self, chunk: Chunk, epoch: int) -> Iterator[Chunk]:
         """The transformed chunk; or the rows before a bad one, and then its error."""
@@ -192,7 +197,7 @@ class MappedStream(_Staged, Stream):
         raise_at(failure, origin.describe(failure.index), self)
 
 
-class Scan(Stream):
+class Scan(Stream, stored_as="Scan"):
     """An indexed node, read in order. Reader k of n takes rows k, k + n, ..."""
 
     child: Indexed
@@ -200,7 +205,7 @@ class Scan(Stream):
     def __init__(self, child: Indexed) -> None:
         self.child, self.traits = child, child.traits
 
-    def label(self) -> str:
+    def spec(self) -> str:
         return ""
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:

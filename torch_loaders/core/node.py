@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, Self, TypeVar, overload
 
+from .counts import Counts
 from .errors import StateError
 
 T = TypeVar("T")
@@ -59,6 +61,8 @@ class Traits:
     sources: int = 1  # how many sources of a mix share each plan
     known_lengths: bool = True  # false after `tokenize` or a user's map, until a cache
     user_code: bool = False  # reading runs a user's function
+    on_device: bool = False  # reading moves arrays to an accelerator or into JAX, which a worker process must not do
+    sized: bool = False  # `row_bytes` knows the size of some rows
     random_stages: int = 0  # keeps two random maps with one seed independent
     labelled: bool = False  # `with_labels` made the `labels` column
     epochs: int = 1  # how many epochs of the source one pass uses
@@ -83,11 +87,46 @@ def merged_traits(nodes: Iterable[Node]) -> Traits:
     )
 
 
-class Node(Recipe):
+class Step(Recipe):
+    """How a node or a stage describes itself: to people, to saved states and to cache keys."""
+
+    @property
+    def is_ours(self) -> bool:
+        return type(self).__module__.startswith("torch_loaders.")
+
+    def spec(self) -> str:
+        """The step and its arguments, as states and cache keys store them. Rewording it orphans what users stored."""
+        return f"{type(self).__name__}()"
+
+    def label(self) -> str:
+        """The step as the user wrote it, for people only. Opens no data."""
+        return self.spec()
+
+    def key(self) -> Any:
+        """All that this step's output depends on besides its input, functions included. Cache keys hash it."""
+        if self.is_ours:
+            return self.spec()
+        return {name: value for name, value in self.__getstate__().items() if name not in ("child", "traits")}
+
+    def full_key(self) -> Any:
+        """`key`, and for someone else's class also its code, so that editing the class builds the cache again."""
+        return self.key() if self.is_ours else (type(self), self.key())
+
+
+class Node(Step):
+    """One step of a pipe. It never changes once it is built, but for facts that it looks up once and remembers."""
+
     traits = Traits()
+    stored_as = ""  # the name under which cache keys know the class, whatever it is called now
+    paths: Sequence[str] = ()  # where a source reads, as the user gave it
+    stores_rows = False  # the steps before it have run already, and do not run when it is read
     state_advice = ""  # follows the error when a state differs in this step
     keeps_positions = False  # a position in the child is the same position here
     child: Any = None  # the node that this one reads, if it reads exactly one
+
+    def __init_subclass__(cls, stored_as: str = "") -> None:
+        super().__init_subclass__()
+        cls.stored_as = stored_as or cls.stored_as
 
     @property
     def children(self) -> tuple[Node, ...]:
@@ -99,9 +138,31 @@ class Node(Recipe):
             yield from child.walk()
         yield self
 
-    def label(self) -> str:
-        """This step as the user wrote it. Opens no data."""
-        raise NotImplementedError
+    def running(self) -> Iterator[Node]:
+        """The nodes that run when this one is read, sources first: nothing behind a cache does."""
+        for child in () if self.stores_rows else self.children:
+            yield from child.running()
+        yield self
+
+    def with_children(self, change: Callable[[Any], Node]) -> Self:
+        """This step over `change(child)` for each child. It is the only way to rewrite a tree.
+
+        If no child changes, the result is this very node, with all that it has computed.
+        """
+        children = tuple(map(change, self.children))
+        return self if all(map(operator.is_, children, self.children)) else self.over(*children)
+
+    def over(self, *children: Any) -> Self:
+        """A copy that reads `children`, which give the same kind of rows as its own."""
+        return self.replaced(child=children[0])
+
+    def current(self, relist: bool) -> Self:
+        """The tree for a pass that begins now: with this rank's shard and, if `relist`, the files that are there."""
+        return self.with_children(lambda child: child.current(relist)) if relist or self.traits.tail else self
+
+    def counters(self) -> Sequence[Counts]:
+        """Where this step itself counts what it drops, cuts or repairs."""
+        return ()
 
     @property
     def pad_id(self) -> int | None:
@@ -114,13 +175,13 @@ class Node(Recipe):
             child.prepare()
 
     def close(self) -> None:
-        """Release threads, processes and files that are kept between passes. The node can be read again."""
+        """Let go of mapped files and downloads. A pass that is under way opens them again."""
         for child in self.children:
             child.close()
 
     def order(self) -> str | None:
         """What this step adds to the identity of the data and its order, or None. Saved states hold this text."""
-        return self.label()
+        return self.spec() if self.is_ours else self.label()
 
     def signature(self) -> list[Any]:
         """The identity of the data and the order of this node's rows, as JSON. Paths and code are no part of it."""
@@ -153,15 +214,6 @@ class Node(Recipe):
                 f"it was saved with {' and '.join(theirs)}, but this pipe has {' and '.join(ours)}{advice}"
             )
 
-    def key(self) -> Any:
-        """All that this step's output depends on besides its children, functions included. Cache keys hash it."""
-        return self.label()
-
-    def refresh(self) -> None:
-        """Look at the source files again. A cache does so before it opens: it never trusts an old listing."""
-        for child in self.children:
-            child.refresh()
-
     def source_files(self) -> Sequence[Any]:
         """The `SourceFile`s that this step itself reads. Those in its `key` must be among them."""
         return ()
@@ -169,3 +221,8 @@ class Node(Recipe):
     def partitions(self) -> list[Node]:
         """Nodes whose rows, one after another, are this node's. The cache builds and keys each by itself."""
         return [self]
+
+
+def all_counters(node: Node) -> list[Counts]:
+    """The counters of a whole tree, each once, in an order that a copy in another process shares."""
+    return list({id(counts): counts for step in node.walk() for counts in step.counters()}.values())

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from .columns import Columns
-from .node import Node, Recipe, Traits
+from .counts import Counts
+from .node import Node, Step, Traits
 from .ragged import Array
 
 
-class Stage(Recipe):
+class Stage(Step):
     """Row i of the result depends on row i of the input alone. A bad row is reported by raising `RowError`."""
 
     seed: int | None = None  # set by a random stage, which then gets one key for each row
@@ -17,12 +18,10 @@ class Stage(Recipe):
     rows_at_once: int | None = None  # a stream hands over no more rows than this in one call
     pad_id: Any = None  # known to a tokenizer alone
 
+    counts: Counts | None = None  # set by a stage that drops, cuts or repairs
+
     def __call__(self, columns: Columns, keys: Array | None) -> Columns:
         """The transformed rows. `keys` are uint64, derived from the seed, the epoch and the global row."""
-        raise NotImplementedError
-
-    def label(self) -> str:
-        """The step as the user wrote it. Opens nothing."""
         raise NotImplementedError
 
     def traits(self, upstream: Traits) -> Traits:
@@ -38,10 +37,6 @@ class Stage(Recipe):
     def order(self) -> str | None:
         """What a saved state must agree on, or None. See `Node.order`."""
         return None
-
-    def key(self) -> Any:
-        """All that the output depends on. See `Node.key`."""
-        return self.label()
 
     def source_of(self, name: str) -> str | None:
         """The input column of which output column `name` is an unchanged copy, if any. `pack` reads through it."""

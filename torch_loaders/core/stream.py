@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .columns import Columns, Origin
+from .columns import Columns, Origin, size_of
 from .node import Node
+from .pace import Pacer
 from .permutation import hash_rows
 from .ragged import Array
 
@@ -96,14 +97,31 @@ def keep_lane(columns: Columns, first: int, lane: Lane) -> Columns:
     return columns.take(np.arange((lane.number - first) % lane.total, len(columns), lane.total))
 
 
-def in_pieces(chunks: Iterable[Chunk], rows: int) -> Iterator[Chunk]:
-    """The same rows in chunks that grow from one row to `rows`, so that a peek does little work."""
-    size = 1
+def paced(chunks: Iterable[Chunk], pacer: Pacer) -> Iterator[Chunk]:
+    """The same rows, in chunks no larger than `pacer` says at the time."""
     for chunk in chunks:
         start = 0
         while start < len(chunk.columns):
-            yield chunk.slice(start, start + size)
-            start, size = start + size, min(2 * size, rows)
+            piece, start = chunk.slice(start, start + pacer.rows), start + pacer.rows
+            yield piece
+
+
+def in_lists(rows: Iterable[Any], pacer: Pacer) -> Iterator[list[Any]]:
+    """`rows` in lists that `pacer` sizes. The rows before an error come before it."""
+    some: list[Any] = []
+    try:
+        for row in rows:
+            some.append(row)
+            if len(some) >= pacer.rows:
+                pacer.note(len(some), size_of(some))
+                yield some
+                some = []
+    except Exception:
+        if some:
+            yield some
+        raise
+    if some:
+        yield some
 
 
 def in_multiples(chunks: Iterable[Chunk], size: int) -> Iterator[Chunk]:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from .column import Column
-from .columns import Columns
+from .columns import Columns, Reader
 from .ragged import Array, Ragged, groups, offsets_of, spread
 
-if TYPE_CHECKING:
-    from .indexed import Indexed, Reader
+
+class HasSpans(Protocol):
+    """What a tape needs of its node."""
+
+    def plan_spans(self, rows: Array, starts: Array, stops: Array, epoch: int, names: Sequence[str]) -> Reader: ...
 
 
 class Pieces(NamedTuple):
@@ -42,7 +45,7 @@ def cut_offsets(starts: Array, stops: Array, offsets: Array) -> Pieces:
 
 
 class Tape:
-    def __init__(self, node: Indexed, epoch: int, names: Sequence[str], total: int) -> None:
+    def __init__(self, node: HasSpans, epoch: int, names: Sequence[str], total: int) -> None:
         self.node, self.epoch, self.names, self.total = node, epoch, names, total
 
     def row_at(self, tokens: Array) -> Array:
@@ -61,7 +64,7 @@ class Tape:
         return plan_pieces(self.node, self.pieces(starts, stops), self.epoch, self.names)
 
 
-def plan_pieces(node: Indexed, pieces: Pieces, epoch: int, names: Sequence[str]) -> Reader:
+def plan_pieces(node: HasSpans, pieces: Pieces, epoch: int, names: Sequence[str]) -> Reader:
     """A reader whose row i is the pieces of range i, joined."""
     read_spans = node.plan_spans(pieces.rows, pieces.starts, pieces.stops, epoch, names)
 
@@ -82,7 +85,7 @@ class BlockTape(Tape):
 
     def __init__(
         self,
-        node: Indexed,
+        node: HasSpans,
         epoch: int,
         names: Sequence[str],
         block_rows: Array,

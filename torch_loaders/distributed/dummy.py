@@ -71,7 +71,7 @@ class _Blanks(Node):
         return Columns.of_items(items) if self.traits.batched else Columns.from_rows(items)
 
 
-class Dummy(_Blanks, Indexed):
+class Dummy(_Blanks, Indexed, stored_as="Dummy"):
     """Counts positions through the real pipe's own shard, batch, mix and repeat, so its states are the real ones."""
 
     def __init__(self, skeleton: Indexed, layout: Any) -> None:
@@ -100,7 +100,7 @@ class Dummy(_Blanks, Indexed):
         self.skeleton.check_signature(saved)
 
 
-class DummyStream(_Blanks, Stream):
+class DummyStream(_Blanks, Stream, stored_as="DummyStream"):
     """For an endless stream. It counts on from the position that it began at, so its states hold for the real one too.
 
     They differ from the real stream's own, which can name a nearer place to start reading.

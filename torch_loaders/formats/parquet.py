@@ -9,8 +9,7 @@ import numpy as np
 
 from ..core.errors import DataError
 from ..io import compression
-from ..io.faults import CountingFormat, changed_options, check_columns
-from ..io.file_format import Block
+from ..io.file_format import Block, FileFormat, changed_options, check_columns
 from ..io.read_ahead import PlannedFile
 from ..io.source_file import SourceFile, unreadable
 
@@ -18,7 +17,7 @@ _PROBE_ROWS = 16
 _MAX_ROWS = 1 << 16
 
 
-class Parquet(CountingFormat):
+class Parquet(FileFormat):
     name = "read_parquet"
 
     def __init__(self, columns: Any = None, on_error: str = "raise") -> None:

@@ -12,8 +12,7 @@ import numpy as np
 from ..core.columns import Columns
 from ..core.errors import DataError, check_choice
 from ..io import text_file
-from ..io.faults import changed_options
-from ..io.file_format import Block
+from ..io.file_format import Block, changed_options
 from ..io.text_file import Lines, TextFile, TextFormat, decode, over_limit
 
 _BLANK_LINES = re.compile(rb"(\n\s*\n)")

@@ -6,7 +6,7 @@ import inspect
 import sys
 
 from ..core.node import Node
-from ..transforms.shard import Sharded
+from ..transforms.shard import shards_of
 
 _MODULE = "accelerate.data_loader"
 
@@ -28,7 +28,7 @@ def divided_by_accelerate(node: Node) -> bool:
     """Whether accelerate is reading `node` to divide its rows. Raises if they are divided already."""
     if _ranks_of_caller() == 1:
         return False
-    shards = [step for step in node.walk() if isinstance(step, Sharded)]
+    shards = shards_of(node)
     if any(step.lane.total > 1 for step in shards) or (node.traits.tail and not shards):
         raise ValueError(
             "this pipe is sharded, and accelerate would shard it again, which loses rows. With Trainer, use "

@@ -13,7 +13,7 @@ from ..core.indexed import Indexed
 from ..core.mapped import Mapped
 from ..core.node import Node
 from ..core.stream import Stream
-from ..io.faults import CountingFormat
+from ..io.file_format import FileFormat
 from ..io.paths import is_url
 from ..io.source_file import SourceFile
 from ..tokenize import files
@@ -26,7 +26,7 @@ from ..transforms.tokens.pack import Pack
 from ..transforms.tokens.packed_rows import IndexedPacked
 from ..transforms.tokens.padding import TOKENS
 from .tokens import tokenizers_in
-from .tree import knows_lengths, running, with_children
+from .tree import knows_lengths
 
 _MOST_FILES = 256  # of an indexed source, which opens each one to learn its length
 _MOST_ROWS = 4096  # read for a look
@@ -40,10 +40,10 @@ def untouched(node: Any) -> Any:
     """A copy of `node` that can be looked at without fixing the pipe's list of files or adding to its counts."""
     if isinstance(node, Cache):
         return node if node.manifest is not None else node.replaced(child=untouched(node.child))
-    if isinstance(getattr(node, "format", None), CountingFormat):
+    if isinstance(getattr(node, "format", None), FileFormat):
         return node.replaced(format=node.format.replaced(note=_Impatient()))
     unopened = getattr(node, "listed", ()) is None or getattr(node, "opened", ()) is None
-    return node.replaced() if unopened else with_children(node, untouched)
+    return node.replaced() if unopened else node.with_children(untouched)
 
 
 class _Impatient:
@@ -92,7 +92,7 @@ class Costs:
                 return reason
         if cache.child.traits.user_code:
             return "opening the cache would run your code"
-        in_memory = [step for step in running(cache.child) if not (step.children or hasattr(step, "paths"))]
+        in_memory = [step for step in cache.child.running() if not (step.children or step.paths)]
         if any(isinstance(s, Indexed) and not isinstance(s, Parts) and s.length > _MOST_ROWS for s in in_memory):
             return "finding the cache would hash all rows"
         return _downloading(cache) or (None if cache.is_built() else "the cache is not built yet")
@@ -102,7 +102,7 @@ class Costs:
             return reason
         if node.traits.user_code:
             return "your code would run"
-        for step in running(node):
+        for step in node.running():
             if isinstance(step, Stream) and not step.children and not hasattr(step, "format"):
                 return f"{step.label()} may be slow to start"
             if getattr(getattr(step, "format", None), "by", None) == "file" and _is_large(step.source_files()[:4]):
@@ -122,10 +122,10 @@ def _planning(node: Node, rows: Any) -> str | None:
     """Whether `node` would measure too many of `rows`. Packing straight from a token file measures none."""
     while isinstance(rows, Mapped) and rows.stage.source_of(TOKENS):
         rows = rows.child
-    sources = [step for step in running(rows) if isinstance(step, Parts) or not step.children]
+    sources = [step for step in rows.running() if isinstance(step, Parts) or not step.children]
     if isinstance(node, Pack) and sources == [rows] and type(rows).make_tape is not Indexed.make_tape:
         return None
-    stored = all(map(knows_lengths, running(rows)))
+    stored = all(map(knows_lengths, rows.running()))
     count = sum(step.length for step in sources) if rows.traits.endless else rows.length  # type: ignore[attr-defined]
     return f"{node.label()} would plan {count:,} rows" if count > (_MOST_PLANNED if stored else _MOST_ROWS) else None
 
@@ -143,7 +143,7 @@ def _is_large(some: Sequence[SourceFile]) -> bool:
 
 
 def _remote(node: Node) -> str | None:
-    paths = getattr(node, "paths", None) or [getattr(getattr(node, "folder", None), "path", "")]
+    paths = node.paths or [getattr(getattr(node, "folder", None), "path", "")]
     return "the files are remote" if any(map(is_url, paths)) else None
 
 

@@ -28,7 +28,7 @@ def _blocks(feed: Feed, cursor: Cursor) -> list[Block]:
     """Never raises: a fault in the data is shown in place of the rows."""
     blocks: list[Block] = []
     try:
-        node, costs = untouched(feed.node), Costs()
+        node, costs = untouched(feed.node.current(False)), Costs()
         kind = "indexed" if isinstance(node, Indexed) else "stream"
         size = _size(node, costs) or ("length not known yet" if isinstance(node, Indexed) else "no length")
         blocks.append(Line(f"Pipe: {kind}, {size}, epoch {cursor.epoch}", True))

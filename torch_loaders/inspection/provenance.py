@@ -34,7 +34,7 @@ from ..transforms.tokens.pad import Pad
 from ..transforms.tokens.padding import token_column
 from ..transforms.zip import Zip
 from .tokens import rows_of, tokenizer_of, tokens_of
-from .tree import reshapes, running
+from .tree import reshapes
 
 
 class Piece(NamedTuple):
@@ -188,7 +188,7 @@ class Tracer:
             if isinstance(step, FlatMap | Apply):
                 self.notes[f"{step.label()} makes rows of its own: ranges count their tokens, not the line's."] = None
         if isinstance(upstream, Indexed) and not isinstance(next(upstream.walk()), OnePart):
-            if self.quick and any(step.traits.user_code or hasattr(step, "paths") for step in running(upstream)):
+            if self.quick and any(step.traits.user_code or step.paths for step in upstream.running()):
                 return [[Piece(spans[0], None)]]
             combined = any(len(step.children) > 1 for step in upstream.walk())
             if (combined or reshapes(upstream)) and all(isinstance(step, Filter | Scan) for step in between):

@@ -20,7 +20,7 @@ from .display import Bar, Block, Line, Report, Table, counted
 from .lengths import Lengths
 from .survey import Survey, chunks_of
 from .tokens import filled, rows_of, token_name
-from .tree import first_items, knows_lengths, named_children, reshapes, running
+from .tree import first_items, knows_lengths, named_children, reshapes
 
 _KNOWN_ROWS = 2_000_000  # where lengths are known without reading
 _READ_ROWS = 2_000
@@ -103,7 +103,7 @@ def _read(node: Indexed, rows: Array, epoch: int) -> Iterator[Any]:
 def _documents(node: Node, epoch: int) -> Documents | None:
     with contextlib.closing(first_items(node, Start(epoch), 1)) as first:
         name = token_name(next(first, None))
-    if isinstance(node, Indexed) and name and all(map(knows_lengths, running(node))):
+    if isinstance(node, Indexed) and name and all(map(knows_lengths, node.running())):
         rows, lengths = _sample(node, _KNOWN_ROWS), Lengths()
         lengths.add(node.lengths(rows, epoch, name))
         return Documents(name, "tokens", lengths, len(rows) == node.length)

@@ -17,7 +17,7 @@ from ..core.mapped import as_stream, describe_row
 from ..core.node import Node
 from ..core.ragged import Ragged
 from ..core.stream import Context
-from ..io.faults import CountingFormat
+from ..io.file_format import FileFormat
 from .display import Block, Line, Report, Table, shortened
 from .lengths import Lengths
 
@@ -96,7 +96,7 @@ def check_source(node: Node, text_column: str | None, fault: Callable[[str], Non
     """
     good = 0
     for part in node.partitions():
-        if isinstance(file_format := getattr(part, "format", None), CountingFormat):
+        if isinstance(file_format := getattr(part, "format", None), FileFormat):
             part = part.replaced(format=_reporting(file_format, fault, warn))
         try:
             for columns in chunks_of(part):
@@ -109,7 +109,7 @@ def check_source(node: Node, text_column: str | None, fault: Callable[[str], Non
     return good
 
 
-def _reporting(file_format: CountingFormat, fault: Callable[[str], None], warn: Callable[[str], None]) -> Any:
+def _reporting(file_format: FileFormat, fault: Callable[[str], None], warn: Callable[[str], None]) -> Any:
     said: tuple[str, int] | None = None
 
     def bad_row(path: str, line: int, cause: str) -> None:

@@ -10,14 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from ..cache.parts import Parts
-from ..core.columns import Columns
-from ..core.indexed import Indexed, Reader, Span
+from ..core.columns import Columns, Reader
+from ..core.indexed import Indexed, Span
 from ..core.node import Node
 from ..core.ragged import Array
 from ..core.stream import Chunk, Context, Position, Stream
 from ..core.tape import Pieces, Tape
 from ..workers.parallel_indexed import ParallelMapped
-from .tree import with_children
 
 T = TypeVar("T")
 
@@ -64,7 +63,7 @@ def is_open(node: Node) -> bool:
 def timed(node: Node, watches: dict[Node, Stopwatch]) -> Node:
     """A node with the same rows, which notes in `watches` what each step of `node` takes."""
     watch = watches.setdefault(node, Stopwatch())
-    inner = with_children(node, lambda child: timed(child, watches)) if is_open(node) else node
+    inner = node.with_children(lambda child: timed(child, watches)) if is_open(node) else node
     return (_TimedIndexed if isinstance(node, Indexed) else _TimedStream)(inner, watch)
 
 

@@ -15,11 +15,10 @@ from ..core.state.feed import Feed, Start
 from ..core.state.progress import read_state
 from ..core.stream import Lane
 from ..distributed.dummy import Dummy
-from ..transforms.shard import Shard
+from ..transforms.shard import Shard, on_lane
 from .display import Block, Line, Report, Table, counted
 from .provenance import Piece, Tracer
 from .tokens import decoded
-from .tree import running, with_children
 
 _EXCERPT_TOKENS = 32
 _PRINTED = 60
@@ -107,11 +106,11 @@ def trace(
     if row is not None:
         if rank is not None or world_size is not None:
             raise TypeError("trace(row=) counts rows before shard(), so it takes no rank= or world_size=")
-        node = _on_rank(_unbatched(feed.node), Lane()).resumed(start.position, start.epoch)
+        node = on_lane(_unbatched(feed.node), Lane(), True).resumed(start.position, start.epoch)
         return Trace(list(_ranges(tracer, node, check_int("row", row), start, "row", None)), tracer.notes)
     steps = [check_int("step", each) for each in (step if isinstance(step, range) else [step])]
     ranks = [
-        (lane and lane.number, _on_rank(feed.node, lane).resumed(start.position, start.epoch))
+        (lane and lane.number, on_lane(feed.node, lane, True).resumed(start.position, start.epoch))
         for lane in _lanes(feed.node, rank, world_size)
     ]
     ranges: list[Traced] = []
@@ -123,7 +122,7 @@ def trace(
 
 
 def _stream_remedy(node: Node) -> str:
-    steps = [step for step in running(node) if not isinstance(step, Indexed) and step.label()]
+    steps = [step for step in node.running() if not isinstance(step, Indexed) and step.label()]
     return (
         f"trace() needs an indexed pipe, and this one is a stream from {steps[0].label()} on, so only a replay could "
         "find a step: add .cache() after the last tokenize() or filter(), before pack() and shuffle()"
@@ -131,7 +130,7 @@ def _stream_remedy(node: Node) -> str:
 
 
 def _lanes(node: Node, rank: int | str | None, world_size: int | None) -> list[Lane | None]:
-    shards = [step for step in running(node) if isinstance(step, Shard)]
+    shards = [step for step in node.running() if isinstance(step, Shard)]
     if not shards:
         if rank not in (None, 0, "all") or world_size not in (None, 1):
             raise ValueError("this pipe has no shard(), so all ranks get the same rows: drop rank= and world_size=")
@@ -143,12 +142,6 @@ def _lanes(node: Node, rank: int | str | None, world_size: int | None) -> list[L
     if number >= size:
         raise ValueError(f"there is no rank {number} among {size}: pass the run's number of data ranks as world_size=")
     return [Lane(number, size)]
-
-
-def _on_rank(node: Any, lane: Lane | None) -> Any:
-    if isinstance(node, Shard):
-        return node.replaced(given=lane)
-    return with_children(node, lambda child: _on_rank(child, lane)) if node.traits.tail else node
 
 
 def _unbatched(node: Node) -> Node:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Generator, Iterator
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
-from ..cache.parts import Parts
 from ..core.indexed import Indexed
 from ..core.mapped import Mapped
 from ..core.node import Node
@@ -18,33 +17,6 @@ from ..transforms.tokens.crop import Crop
 from ..transforms.tokens.packed_rows import Packed
 from ..transforms.tokens.pad import Pad
 from ..transforms.tokens.padding import TOKENS
-
-N = TypeVar("N", bound=Node)
-
-
-def with_children(node: N, change: Callable[[Any], Node]) -> N:
-    """`node` over `change(child)` for each child; `node` itself, with all that it has computed, if none changes."""
-    changed = {id(child): new for child in node.children if (new := change(child)) is not child}
-
-    def swapped(value: Any) -> Any:
-        if type(value) is dict:
-            return {key: swapped(field) for key, field in value.items()}
-        if type(value) in (list, tuple):
-            return type(value)(map(swapped, value))
-        if isinstance(value, Node) and id(value) not in changed and id(value.child) in changed:
-            return value.replaced(child=changed[id(value.child)])  # as a mix holds each source under a repeat
-        return changed.get(id(value), value)
-
-    if not changed:
-        return node
-    return node.replaced(**{name: swapped(value) for name, value in node.__getstate__().items()})
-
-
-def running(node: Node) -> Iterator[Node]:
-    """The nodes that run when `node` is read, sources first: nothing behind a cache does."""
-    for child in () if isinstance(node, Parts) else node.children:
-        yield from running(child)
-    yield node
 
 
 def reshapes(node: Node) -> bool:

@@ -1,16 +1,22 @@
-"""What a file format must provide to be read as a stream."""
+"""What a file format provides, and what happens to bad input: an error that names it, or a count and a log line."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ..core.columns import Columns
+from ..core.counts import Counts
+from ..core.errors import DataError, check_choice
 from ..core.node import Recipe
 from ..core.ragged import Array
+from .source_file import SourceFile
 
-if TYPE_CHECKING:
-    from .source_file import SourceFile
+logger = logging.getLogger("torch_loaders")
+
+
+_LOGGED_IN_FULL = 10
 
 
 class Block(NamedTuple):
@@ -20,6 +26,8 @@ class Block(NamedTuple):
 
 
 class FileFormat(Recipe):
+    """Reads one file. It counts what it skips or repairs: a line once, however often it is read."""
+
     name: str  # the public function, such as "read_jsonl"
 
     def read(self, file: SourceFile, mark: Any = None) -> Iterator[Block]:
@@ -29,3 +37,43 @@ class FileFormat(Recipe):
     def options(self) -> dict[str, Any]:
         """The arguments that change the rows, as JSON, without those left at their defaults."""
         raise NotImplementedError
+
+    def __init__(self, on_error: str = "raise") -> None:
+        check_choice("on_error", on_error, ("raise", "skip"))
+        self.on_error = on_error
+        self.counts = Counts()
+
+    def note(self, kind: str, path: str, line: int, message: str) -> None:
+        if self.counts.add(kind, place=(path, line)):
+            count = self.counts[kind]
+            if count <= _LOGGED_IN_FULL or count & (count - 1) == 0:
+                logger.warning("%s (%s: %d so far)", message, kind, count)
+
+    def bad_row(self, path: str, line: int, cause: str) -> None:
+        """Raise, or count the row as skipped."""
+        if self.on_error == "raise":
+            raise DataError(f"{path}, line {line}: {cause}")
+        self.note("skipped_rows", path, line, f"skipped {path}, line {line}: {cause}")
+
+    def bad_file(self, path: str, cause: str, where: str = "") -> None:
+        """Raise, or count the rest of the file as skipped."""
+        if self.on_error == "raise":
+            raise DataError(f"{path}{where}: {cause}")
+        self.note("damaged_files", path, 0, f"skipped the rest of {path}{where}: {cause}")
+
+
+def check_columns(columns: Any, name: str = "columns") -> list[str] | None:
+    """The `columns` argument of a reader, as a list of distinct names."""
+    if columns is None:
+        return None
+    names = [columns] if isinstance(columns, str) or not hasattr(columns, "__iter__") else list(columns)
+    if not all(isinstance(column, str) for column in names):
+        raise TypeError(f"{name} must be a list of column names, not {columns!r}")
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f"{name} must name at least one column, and each only once, not {columns!r}")
+    return sorted(names) if isinstance(columns, set | frozenset) else names
+
+
+def changed_options(**pairs: tuple[Any, Any]) -> dict[str, Any]:
+    """Of `name=(value, default)` pairs, the values that differ from their default."""
+    return {name: value for name, (value, default) in pairs.items() if value != default}

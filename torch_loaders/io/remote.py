@@ -18,7 +18,7 @@ import fsspec
 from fsspec.asyn import sync
 
 from ..core.errors import DataError, import_extra
-from .faults import logger
+from .file_format import logger
 from .paths import is_data
 from .read_ahead import REQUEST_BYTES, SequentialFile
 from .source_file import SourceFile, unreadable

@@ -16,8 +16,7 @@ import numpy as np
 
 from . import compression
 from .compression import MAGIC_BYTES, Damaged, detect_codec, inflated_pieces, plain_pieces, skip_bytes
-from .faults import CountingFormat
-from .file_format import Block
+from .file_format import Block, FileFormat
 from .source_file import SourceFile, unreadable
 
 MAX_LINE_BYTES = 256 << 20
@@ -103,7 +102,7 @@ class TextFile:
             pieces = skip_bytes(self._pieces, offset)
         return (piece.replace(b"\r", b"\n") for piece in pieces) if self._cr_ends_lines else pieces
 
-    def blocks(self, mark: Any, faults: CountingFormat) -> Iterator[Lines]:
+    def blocks(self, mark: Any, faults: FileFormat) -> Iterator[Lines]:
         offset, self.line = self.start(mark)
         held: list[Any] = []  # the start of a line that a later piece ends; dropped once it is too long
         size = 0
@@ -131,7 +130,7 @@ class TextFile:
             yield Lines(held[0], offset, self.line)
 
 
-class TextFormat(CountingFormat):
+class TextFormat(FileFormat):
     """A format whose files are text."""
 
     quotes_line_ends = False  # whether a quoted value may span lines

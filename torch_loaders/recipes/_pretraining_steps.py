@@ -61,11 +61,11 @@ class GptRows(Stage):
         _check_lengths(fields)
         return Columns(dict(fields), len(columns))
 
-    def label(self) -> str:
+    def spec(self) -> str:
         return "gpt_rows()"
 
 
-class BertFiles(Hdf5Source):
+class BertFiles(Hdf5Source, stored_as="BertFiles"):
     """Rows with the five `BERT_FIELDS`, from NVIDIA's layout or MLPerf's fixed or variable-length one."""
 
     def __init__(self, paths: PathsLike, most_predictions: int | None) -> None:
@@ -133,7 +133,7 @@ class _BertFile(Hdf5File):
         return ids.with_values(labels)
 
 
-class SamplerOrder(Routed):
+class SamplerOrder(Routed, stored_as="SamplerOrder"):
     """`DistributedSampler`'s shuffle, which is torch's and needs a table: here of four bytes a row."""
 
     child: Indexed
@@ -159,11 +159,11 @@ class SamplerOrder(Routed):
             self._latest[epoch] = order
         return [Route(self.child, epoch, order[rows].astype(np.int64))]
 
-    def label(self) -> str:
+    def spec(self) -> str:
         return f"sampler_order(seed={self.seed})"
 
 
-class PaddedBatch(Batch):
+class PaddedBatch(Batch, stored_as="PaddedBatch"):
     """Full batches only. Short rows are filled up to the batch's longest, with 0, or -1 for BERT's labels."""
 
     def __init__(self, child: Indexed, size: int) -> None:

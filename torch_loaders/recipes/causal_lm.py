@@ -144,7 +144,7 @@ class PrefetchDataloaderThread(PrefetchDataloader):
 PrefetchDataloaderTread = PrefetchDataloaderThread
 
 
-class _WithTokens(Stream):
+class _WithTokens(Stream, stored_as="_WithTokens"):
     """Refuses a pass without one token, which `pack` would wait on for ever."""
 
     keeps_positions = True
@@ -152,7 +152,7 @@ class _WithTokens(Stream):
     def __init__(self, child: Node) -> None:
         self.child, self.traits = as_stream(child), child.traits
 
-    def label(self) -> str:
+    def spec(self) -> str:
         return ""
 
     def read(self, context: Context, position: Any = None) -> Iterator[Chunk]:
@@ -178,11 +178,11 @@ class _Passes(Node):
         self.child, self.seed, self.buffer = child, seed, buffer
         self.traits = child.traits.but(shuffled=True, random=True)
 
-    def label(self) -> str:
+    def spec(self) -> str:
         return f"shuffle(seed={self.seed} + pass{f', buffer={self.buffer}' * isinstance(self, Stream)})"
 
 
-class _IndexedPasses(_Passes, Routed):
+class _IndexedPasses(_Passes, Routed, stored_as="_IndexedPasses"):
     child: Indexed
 
     @property
@@ -197,7 +197,7 @@ class _IndexedPasses(_Passes, Routed):
         return self.child.total_tokens(names)
 
 
-class _StreamPasses(_Passes, Stream):
+class _StreamPasses(_Passes, Stream, stored_as="_StreamPasses"):
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
         stream = shuffled(_InEpoch(self.child, context.epoch), self.seed + context.epoch, self.buffer, None)
         return cast(Stream, stream).chunks(dataclasses.replace(context, epoch=0), mark)

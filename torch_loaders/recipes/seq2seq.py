@@ -120,7 +120,7 @@ class PreparedPairs:
         return self.take(rows.astype(np.intp, copy=False))
 
 
-class _WidenedRows(ArrayRows):
+class _WidenedRows(ArrayRows, stored_as="_WidenedRows"):
     name = "DataPrepare"
 
     def take(self, rows: Array, epoch: int) -> Columns:

@@ -89,7 +89,7 @@ def check_not_divided(node: Node) -> None:
     """Refuse to shard over all ranks what SageMaker has already divided among the hosts."""
     if len(launcher.sagemaker_hosts()) < 2:
         return
-    paths = [Path(path) for step in node.walk() for path in getattr(step, "paths", ())]
+    paths = [Path(path) for step in node.walk() for path in step.paths]
     for name, settings in _channel_settings().items():
         folder = _path_of(name)
         if folder and _is_divided(settings) and any(path.is_relative_to(os.path.abspath(folder)) for path in paths):

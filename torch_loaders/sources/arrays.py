@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -37,7 +37,7 @@ def as_column(name: str, array: Any) -> Any:
     return by_reference(np.asarray(array))
 
 
-class ArrayRows(InMemory):
+class ArrayRows(InMemory, stored_as="ArrayRows"):
     name = "from_arrays"
 
     def __init__(self, columns: dict[str, Any]) -> None:
@@ -81,11 +81,13 @@ class ArrayRows(InMemory):
     def source_files(self) -> Sequence[SourceFile]:
         return [npy.file for npy in self.npy_files]
 
-    def refresh(self) -> None:
-        if any(file != file.refreshed() for file in self.source_files()):
-            columns = {name: old.replaced() if isinstance(old, NpyFile) else old for name, old in self.columns.items()}
-            vars(self).clear()
-            self.columns = columns
+    def current(self, relist: bool) -> Self:
+        if not relist or all(file == file.refreshed() for file in self.source_files()):
+            return self
+        return self.replaced(
+            columns=self.columns
+            | {name: npy.replaced() for name, npy in self.columns.items() if isinstance(npy, NpyFile)}
+        )
 
     def key(self) -> Any:
         files = {name: column.file for name, column in self.columns.items() if isinstance(column, NpyFile)}

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xxhash
 
 from ..core.columns import Columns
+from ..core.counts import Counts
 from ..core.indexed import Indexed, Span
 from ..core.node import Node, lazy
 from ..core.permutation import derive, permute
@@ -23,17 +23,20 @@ from ..io.source_file import SourceFile
 
 
 class FileSource(Node):
-    """A source whose files are listed on first use. Workers get that list, whatever the folder holds by then."""
+    """A source that reads files. A pass and its workers keep one list of them, whatever the folder holds by then."""
 
     def __init__(self, paths: PathsLike, storage_options: dict[str, Any] | None = None) -> None:
         self.paths, self.storage_options = check_paths(paths), storage_options
         self.listed: list[SourceFile] | None = None
         self.is_partition = False
 
+    def list_now(self) -> list[SourceFile]:
+        return expand_paths(list(self.paths), self.storage_options)
+
     @property
     def files(self) -> list[SourceFile]:
         if self.listed is None:
-            self.listed = expand_paths(self.paths, self.storage_options)
+            self.listed = self.list_now()
         return self.listed
 
     def prepare(self) -> None:
@@ -49,15 +52,10 @@ class FileSource(Node):
     def source_files(self) -> Sequence[SourceFile]:
         return self.files
 
-    def refresh(self) -> None:
-        if (
-            not self.is_partition
-            and self.listed is not None
-            and expand_paths(self.paths, self.storage_options) != self.listed
-        ):
-            state = self.__getstate__()
-            vars(self).clear()
-            vars(self).update(state, listed=None)
+    def current(self, relist: bool) -> Self:
+        if relist and self.listed is not None and not self.is_partition and (files := self.list_now()) != self.listed:
+            return self.replaced(listed=files)
+        return self
 
     def partitions(self) -> list[Node]:
         return [self.replaced(listed=[file], is_partition=True) for file in self.files]
@@ -78,16 +76,15 @@ def divide(shares: list[Share], reader: Lane) -> list[Share]:
     ]
 
 
-class FileStream(FileSource, Stream):
+class FileStream(FileSource, Stream, stored_as="FileStream"):
     """A mark is how many of this reader's files are finished, the format's own mark, and the rows before it."""
 
     def __init__(self, paths: PathsLike, file_format: FileFormat, storage_options: dict[str, Any] | None) -> None:
         super().__init__(paths, storage_options)
         self.format = file_format
 
-    @property
-    def counts(self) -> Counter[str]:
-        return Counter(getattr(self.format, "counts", ()))
+    def counters(self) -> Sequence[Counts]:
+        return [self.format.counts]
 
     def _options(self) -> str:
         return "".join(f", {name}={value!r}" for name, value in self.format.options().items())
@@ -117,7 +114,7 @@ class FileStream(FileSource, Stream):
             inside, rows = None, 0
 
 
-class FileList(FileSource, Indexed):
+class FileList(FileSource, Indexed, stored_as="FileList"):
     def label(self) -> str:
         return f"list_files({self.shown_paths()})"
 

@@ -13,14 +13,14 @@ from ..core.batches import copy_row
 from ..core.columns import Columns
 from ..core.errors import DataError, LoaderError, annotate
 from ..core.node import Traits, lazy
+from ..core.pace import ROWS_AT_ONCE, Pacer
 from ..core.permutation import derive
-from ..core.stream import Chunk, Context, Stream, keep_lane, make_origin
-from ..transforms.apply import in_lists
+from ..core.stream import Chunk, Context, Stream, in_lists, keep_lane, make_origin
 from ..transforms.map import name_of
 from ..workers.info import outside_worker
 
 
-class IterableRows(Stream):
+class IterableRows(Stream, stored_as="IterableRows"):
     traits = Traits(user_code=True)
 
     def __init__(self, source: Any) -> None:
@@ -64,7 +64,7 @@ class IterableRows(Stream):
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
         done = mark or 0
-        lists = in_lists(self._rows(done))
+        lists = in_lists(self._rows(done), Pacer(ROWS_AT_ONCE))
         while True:
             with outside_worker():
                 rows = next(lists, None)

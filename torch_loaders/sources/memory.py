@@ -41,7 +41,7 @@ class InMemory(Indexed):
         return f"{self.name}({self.length} rows, content {self.identity})"
 
 
-class SequenceRows(InMemory):
+class SequenceRows(InMemory, stored_as="SequenceRows"):
     name = "from_iterable"
 
     def __init__(self, rows: Any) -> None:
@@ -58,7 +58,7 @@ class SequenceRows(InMemory):
         return self.name, self.rows
 
 
-class DatasetRows(Indexed):
+class DatasetRows(Indexed, stored_as="DatasetRows"):
     traits = Traits(user_code=True)
 
     def __init__(self, dataset: Any) -> None:

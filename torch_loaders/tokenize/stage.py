@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..core.columns import Columns
+from ..core.counts import Counts
 from ..core.errors import check_int
 from ..core.node import Traits
 from ..core.ragged import Ragged
@@ -43,7 +43,7 @@ class TokenizerStage(Stage):
         if clashes := [name for name in outputs if name in self.keep or outputs.count(name) > 1]:
             raise ValueError(f"{self.method} writes {clashes[0]!r}, so no other column can have that name")
         self.tokenizer = source_of(tokenizer)
-        self.counts: Counter[str] = Counter()
+        self.counts: Counts = Counts()
 
     @property
     def pad_id(self) -> int | None:
@@ -80,5 +80,5 @@ class TokenizerStage(Stage):
         with process.loading:
             if count and not self.counts["lone surrogates"]:
                 logging.getLogger("torch_loaders").warning("%s: replacing lone surrogates with U+FFFD", self.label())
-            self.counts["lone surrogates"] += count
+            self.counts.add("lone surrogates", count)
         return mended

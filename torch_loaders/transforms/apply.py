@@ -12,33 +12,14 @@ from ..core.columns import Columns, Origin
 from ..core.errors import LoaderError, annotate, check_callable
 from ..core.mapped import as_stream
 from ..core.node import Node
+from ..core.pace import ROWS_AT_ONCE, Pacer
 from ..core.permutation import derive, hash_rows
-from ..core.stream import Chunk, Context, Stream
+from ..core.stream import Chunk, Context, Stream, in_lists
 from .map import name_of
 from .rules import unsharded
 
-_ROWS_AT_ONCE = 64
 
-
-def in_lists(rows: Iterable[Any], most: int = _ROWS_AT_ONCE) -> Iterator[list[Any]]:
-    """Lists that grow from one row to `most`. The rows before an error come before it."""
-    some: list[Any] = []
-    size = 1
-    try:
-        for row in rows:
-            some.append(row)
-            if len(some) == size:
-                yield some
-                some, size = [], min(2 * size, most)
-    except Exception:
-        if some:
-            yield some
-        raise
-    if some:
-        yield some
-
-
-class Apply(Stream):
+class Apply(Stream, stored_as="Apply"):
     """The function's own state cannot be saved, so a resume runs it again from the start and drops what was seen."""
 
     child: Stream
@@ -76,7 +57,7 @@ class Apply(Stream):
                 raise
 
         done, key = 0, derive("apply", *context.reader)
-        for some in in_lists(outputs()):
+        for some in in_lists(outputs(), Pacer(ROWS_AT_ONCE)):
             rows, files, lines = map(list, zip(*some, strict=True))
             origin = Origin(hash_rows(key, np.arange(done, done + len(rows))), np.array(files, object), np.array(lines))
             gather = Columns.of_items if self.traits.batched else Columns.from_rows

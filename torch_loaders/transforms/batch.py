@@ -10,9 +10,9 @@ import numpy as np
 
 from ..core.batches import batch_to_rows, collate_items, stack, unequal_rows
 from ..core.column import MISSING
-from ..core.columns import ITEM, Columns
+from ..core.columns import ITEM, Columns, Reader
 from ..core.errors import RowError, UserFailure, check_callable, check_choice, check_int
-from ..core.indexed import Indexed, Reader, Span
+from ..core.indexed import Indexed, Span
 from ..core.mapped import describe_row, raise_at, with_stage
 from ..core.node import Node, lazy
 from ..core.ragged import Array, Ragged, offsets_of, spread
@@ -146,7 +146,7 @@ class _Batched(Node):
         self.child, self.size, self.drop_last, self.pad = child, size, drop_last, pad
         self.traits = child.traits.but(batched=True, rows_per_item=child.traits.rows_per_item * size)
 
-    def label(self) -> str:
+    def spec(self) -> str:
         options = ", drop_last=True" * self.drop_last + ", pad='longest'" * self.pad
         own = f"batch({self.size}{options})"
         return f"{own}.collate({name_of(self.collate)})" if self.collate else own
@@ -155,7 +155,7 @@ class _Batched(Node):
         return f"batch({self.size}{', drop_last=True' * self.drop_last})"
 
     def key(self) -> Any:
-        return self.label(), self.collate
+        return self.spec(), self.collate
 
     def batches(self, columns: Columns, bounds: list[int]) -> list[Any]:
         if self.collate is None:
@@ -168,7 +168,7 @@ class _Batched(Node):
             raise
 
 
-class Batch(_Batched, Indexed):
+class Batch(_Batched, Indexed, stored_as="Batch"):
     child: Indexed
 
     @property
@@ -197,6 +197,13 @@ class Batch(_Batched, Indexed):
     def row_keys(self, rows: Array, epoch: int, seed: int) -> Array:
         return self.child.row_keys(rows * self.size, epoch, seed)
 
+    def row_bytes(self, rows: Array, epoch: int) -> Array | None:
+        if not self.traits.sized:
+            return None
+        counts = np.minimum(self.size, self.child.length - rows * self.size)
+        sizes = self.child.row_bytes(spread(rows * self.size, counts), epoch)
+        return None if sizes is None else np.add.reduceat(sizes, offsets_of(counts)[:-1])
+
     def members(self, row: int) -> range:
         return range(row * self.size, min((row + 1) * self.size, self.child.length))
 
@@ -212,7 +219,7 @@ class Batch(_Batched, Indexed):
         return self.child.advance(position, count * self.size, epoch)
 
 
-class StreamBatch(_Batched, Stream):
+class StreamBatch(_Batched, Stream, stored_as="StreamBatch"):
     regroups = True
     child: Stream
 

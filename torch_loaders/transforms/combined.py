@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from ..core.node import Node, merged_traits
 from .rules import unsharded
@@ -29,3 +29,6 @@ class Combined(Node):
 
     def signature(self) -> list[Any]:
         return [[node.signature() for node in self.inputs], self.order()]
+
+    def over(self, *children: Any) -> Self:
+        return self.replaced(inputs=children)

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core.indexed import ENDLESS, Indexed, Reader, Route, Routed, merge_readers
+from ..core.columns import Reader
+from ..core.indexed import ENDLESS, Indexed, Route, Routed, merge_readers
 from ..core.mapped import as_stream
 from ..core.node import Node
 from ..core.permutation import hash_rows, permute
@@ -27,14 +28,14 @@ def concat(nodes: Sequence[Node]) -> Node:
 
 
 class _Joined(Combined):
-    def label(self) -> str:
+    def spec(self) -> str:
         return f"concat({len(self.inputs)} pipes)"
 
     def partitions(self) -> list[Node]:
         return [part for node in self.inputs for part in node.partitions()]
 
 
-class Concat(_Joined, Routed):
+class Concat(_Joined, Routed, stored_as="Concat"):
     inputs: tuple[Indexed, ...]
 
     @property
@@ -96,7 +97,7 @@ class _ConcatTape(Tape):
         return merge_readers(places, readers)
 
 
-class StreamConcat(_Joined, Stream):
+class StreamConcat(_Joined, Stream, stored_as="StreamConcat"):
     inputs: tuple[Stream, ...]
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:

@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 
 from ..core.batches import batch_to_rows, copy_row
-from ..core.columns import Columns, Origin
-from ..core.errors import RowError, UserFailure, check_callable
+from ..core.columns import Columns
+from ..core.errors import UserFailure, check_callable
 from ..core.mapped import as_stream, describe_row, raise_at
 from ..core.node import Node
+from ..core.pace import ROWS_AT_ONCE, Pacer
 from ..core.permutation import hash_rows
-from ..core.ragged import spread
-from ..core.stream import Chunk, Context, Stream, in_pieces
+from ..core.stream import Chunk, Context, Stream, in_lists, paced
 from .map import call_on_each, name_of
 from .rules import unsharded
+
+_MOST_MADE = 256
 
 
 class _Expanded(Stream):
@@ -28,21 +30,23 @@ class _Expanded(Stream):
         self.child, self.fn = as_stream(unsharded(child, f"{self.step}()")), fn
         self.traits = child.traits.but(user_code=True)
 
-    def expand(self, columns: Columns) -> Columns:
+    def expand(self, columns: Columns, pacer: Pacer) -> Iterator[Columns]:
+        """What `columns` turn into, in parts that `pacer` sizes. The rows before a failure come before it."""
         raise NotImplementedError
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
-        for chunk in in_pieces(self.child.read(context, mark), max(64 // self.child.traits.rows_per_item, 1)):
+        inputs, outputs = Pacer(max(ROWS_AT_ONCE // self.child.traits.rows_per_item, 1)), Pacer(_MOST_MADE)
+        for chunk in paced(self.child.read(context, mark), inputs):
+            inputs.note(len(chunk.columns), chunk.columns.nbytes)
+            made, failure = 0, None
             try:
-                expanded = self.expand(chunk.columns)
-            except (RowError, UserFailure) as error:
+                for columns in self.expand(chunk.columns, outputs):
+                    yield Chunk(columns, chunk.position(), made)
+                    made += len(columns)
+            except UserFailure as error:
                 failure = error
-            else:
-                yield Chunk(expanded, chunk.position())
-                continue
-            if failure.index:
-                yield Chunk(self.expand(chunk.columns.slice(0, failure.index)), chunk.position())
-            raise_at(failure, describe_row(chunk.columns, failure.index), self)
+            if failure:
+                raise_at(failure, describe_row(chunk.columns, failure.index), self)
 
     def label(self) -> str:
         return f"{self.step}({name_of(self.fn)})"
@@ -57,33 +61,44 @@ class _Expanded(Stream):
         return [self.replaced(child=part) for part in self.child.partitions()]
 
 
-class Filter(_Expanded):
+class Filter(_Expanded, stored_as="Filter"):
     step = "filter"
 
-    def expand(self, columns: Columns) -> Columns:
-        return columns.take(np.flatnonzero(call_on_each(lambda row: bool(self.fn(row)), columns.rows())))
+    def expand(self, columns: Columns, pacer: Pacer) -> Iterator[Columns]:
+        try:
+            kept = call_on_each(lambda row: bool(self.fn(row)), columns.rows())
+        except UserFailure as failure:
+            yield columns.take(np.flatnonzero(failure.results))
+            raise
+        yield columns.take(np.flatnonzero(kept))
 
 
-class FlatMap(_Expanded):
+class FlatMap(_Expanded, stored_as="FlatMap"):
     step = "flat_map"
 
-    def rows_of(self, row: Any) -> list[Any]:
-        result = self.fn(row)
-        if result is None or isinstance(result, Mapping | str | bytes):
-            raise TypeError(f"the function must return an iterable of rows, not {type(result).__name__}")
-        return [copy_row(row) for row in result]  # a generator may fill one dict again and again
+    def _made(self, rows: list[Any]) -> Iterator[tuple[Any, int, int]]:
+        """Each new row, the index of the row that gave it, and its number among those. A generator is not drained."""
+        index = 0
+        try:
+            for index, row in enumerate(rows):
+                result = self.fn(row)
+                if result is None or isinstance(result, Mapping | str | bytes):
+                    raise TypeError(f"the function must return an iterable of rows, not {type(result).__name__}")
+                for number, made in enumerate(result):
+                    yield copy_row(made), index, number  # a generator may fill one dict again and again
+        except Exception as error:
+            raise UserFailure(index) from error
 
-    def expand(self, columns: Columns) -> Columns:
-        results = call_on_each(self.rows_of, columns.rows())
-        counts = np.array(list(map(len, results)))
+    def expand(self, columns: Columns, pacer: Pacer) -> Iterator[Columns]:
         assert columns.origin
-        parents = columns.origin.take(np.repeat(np.arange(len(counts)), counts))
-        origin = Origin(hash_rows(parents.ids, spread(np.zeros_like(counts), counts)), parents.files, parents.lines)
-        rows = [row for result in results for row in result]
-        return Columns.of_items(rows, origin) if self.traits.batched else Columns.from_rows(rows, origin)
+        gather = Columns.of_items if self.traits.batched else Columns.from_rows
+        for some in in_lists(self._made(columns.rows()), pacer):
+            rows, parents, numbers = zip(*some, strict=True)
+            origin = columns.origin.take(np.array(parents))
+            yield gather(list(rows), origin._replace(ids=hash_rows(origin.ids, np.array(numbers))))
 
 
-class Unbatch(FlatMap):
+class Unbatch(FlatMap, stored_as="Unbatch"):
     step = "unbatch"
 
     def __init__(self, child: Node, rows_of: Callable[[Any], list[Any]] = batch_to_rows) -> None:

@@ -26,14 +26,14 @@ def _subset(traits: Traits) -> Traits:
     return traits.but(same_rows=traits.same_rows and not traits.shuffled)
 
 
-class Take(View):
+class Take(View, stored_as="Take"):
     child: Indexed
 
     def __init__(self, child: Indexed, count: int) -> None:
         self.child, self.count = child, count
         self.traits = _subset(child.traits).but(endless=False)
 
-    def label(self) -> str:
+    def spec(self) -> str:
         return f"take({self.count})"
 
     @property
@@ -60,12 +60,12 @@ def _unpack(position: Any) -> tuple[int, Any]:
     return (check_int("taken", position["taken"]), position["of"]) if position else (0, None)
 
 
-class Skip(Remainder):
+class Skip(Remainder, stored_as="Skip"):
     def __init__(self, child: Indexed, count: int) -> None:
         super().__init__(child, count)
         self.traits = _subset(child.traits)
 
-    def label(self) -> str:
+    def spec(self) -> str:
         return f"skip({self.start})"
 
     def resumed(self, position: Any, epoch: int) -> Indexed:
@@ -75,10 +75,10 @@ class Skip(Remainder):
         return self.child.advance(position or self.child.advance(None, self.start, epoch), count, epoch)
 
     def resume_signature(self) -> list[Any]:
-        return [*self.child.resume_signature(), self.label()]
+        return [*self.child.resume_signature(), self.spec()]
 
 
-class StreamRange(Stream):
+class StreamRange(Stream, stored_as="StreamRange"):
     """Rows `start:stop` of the undivided stream, so that they are the same rows under any number of workers."""
 
     child: Stream
@@ -87,11 +87,11 @@ class StreamRange(Stream):
         self.child, self.start, self.stop = child, start, stop
         self.traits = _subset(child.traits).but(endless=child.traits.endless and stop is None)
 
-    def label(self) -> str:
+    def spec(self) -> str:
         return f"skip({self.start})" if self.stop is None else f"take({self.stop})"
 
     def resume_signature(self) -> list[Any]:
-        return [*self.child.counted_signature(), self.label() if self.stop is None else "take"]
+        return [*self.child.counted_signature(), self.spec() if self.stop is None else "take"]
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
         seen, position = mark or (0, None)

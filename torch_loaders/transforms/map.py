@@ -13,6 +13,7 @@ from ..core.column import MISSING, to_values, writable
 from ..core.columns import ITEM, Columns
 from ..core.errors import RowError, UserFailure, check_callable, check_int
 from ..core.node import Node, Traits
+from ..core.pace import ROWS_AT_ONCE
 from ..core.ragged import Array, Ragged
 from ..core.stage import Stage
 
@@ -75,7 +76,7 @@ def map_rows(fn: Callable[..., Any], *arguments: Any) -> list[Any]:
 class Map(Stage):
     step = "map"
     sees_batches = True
-    rows_at_once = 64
+    rows_at_once = ROWS_AT_ONCE
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         check_callable(f"{self.step}()", fn)
@@ -152,9 +153,12 @@ def _as_argument(columns: Columns, name: str) -> Any:
 class Convert(Map):
     """A delivery step's conversion, once another transform has followed it."""
 
-    def __init__(self, fn: Callable[[Any], Any], name: str) -> None:
+    def __init__(self, fn: Callable[[Any], Any], name: str, on_device: bool) -> None:
         super().__init__(fn)
-        self.name = name
+        self.name, self.on_device = name, on_device
+
+    def traits(self, upstream: Traits) -> Traits:
+        return super().traits(upstream).but(on_device=self.on_device or upstream.on_device)
 
     def label(self) -> str:
         return self.name

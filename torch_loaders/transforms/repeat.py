@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ..core.columns import Reader
 from ..core.errors import DataError, check_int
-from ..core.indexed import ENDLESS, Indexed, Reader, Route, View
+from ..core.indexed import ENDLESS, Indexed, Route, View
 from ..core.node import Node
 from ..core.permutation import hash_rows
 from ..core.ragged import Array, groups
@@ -40,7 +41,7 @@ class _Repeated(Node):
         self.child, self.times = child, times
         self.traits = child.traits.but(endless=times is None, epochs=child.traits.epochs * (times or 1))
 
-    def label(self) -> str:
+    def spec(self) -> str:
         return f"repeat({'' if self.times is None else self.times})"
 
     def resume_signature(self) -> list[Any]:
@@ -50,7 +51,7 @@ class _Repeated(Node):
         return epoch + lap * self.child.traits.epochs
 
 
-class Repeat(_Repeated, View):
+class Repeat(_Repeated, View, stored_as="Repeat"):
     child: Indexed
     has_endless_tape = True
     first_lap = 0
@@ -131,7 +132,7 @@ class _RepeatedTape(Tape):
         return laps * self.lap_tokens + places
 
 
-class StreamRepeat(_Repeated, Stream):
+class StreamRepeat(_Repeated, Stream, stored_as="StreamRepeat"):
     child: Stream
 
     def resume_signature(self) -> list[Any]:

@@ -26,7 +26,7 @@ class Select(Stage):
             columns.require(name)
         return columns.keep(self.names)
 
-    def label(self) -> str:
+    def spec(self) -> str:
         return f"select({', '.join(map(repr, self.names))})"
 
     def traits(self, upstream: Traits) -> Traits:
@@ -50,7 +50,7 @@ class Rename(Stage):
                 raise RowError(f"there is a column {new!r} already")
         return columns.renamed({self.names.get(name, name): name for name in columns})
 
-    def label(self) -> str:
+    def spec(self) -> str:
         return f"rename({', '.join(f'{old}={new!r}' for old, new in self.names.items())})"
 
     def source_of(self, name: str) -> str | None:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
 from ..core.batches import batch_to_columns
-from ..core.columns import ITEM, Columns
+from ..core.columns import ITEM, Columns, Reader
+from ..core.counts import Counts
 from ..core.errors import DataError, check_choice, check_int
-from ..core.indexed import Indexed, Reader, Route, View
+from ..core.indexed import Indexed, Route, View
 from ..core.node import Node, Traits
 from ..core.ragged import Array
 from ..core.stream import Chunk, Context, Lane, Position, Stream, in_multiples
@@ -45,7 +46,7 @@ def _given_lane(rank: int | None, world_size: int | None, topology: Topology | N
             raise ValueError("shard() takes rank and world_size, or topology, not both")
         if not isinstance(topology, Topology):
             raise TypeError(f"topology must be a torch_loaders.Topology, not {topology!r}")
-        return Lane(topology.data_rank, topology.data_size)
+        return _lane_of(topology)
     if rank is None and world_size is None:
         return None
     if rank is None or world_size is None:
@@ -56,18 +57,28 @@ def _given_lane(rank: int | None, world_size: int | None, topology: Topology | N
     return lane
 
 
+def _lane_of(topology: Topology) -> Lane:
+    return Lane(topology.data_rank, topology.data_size)
+
+
 class Sharded(Node):
     def __init__(self, child: Any, given: Lane | None, tail: str) -> None:
         self.child, self.given, self.tail = child, given, tail
+        self.found: Lane | None = None  # from the topology, for one pass
+        self.counts = Counts()
         self.traits = child.traits.but(tail=tail, same_rows=child.traits.same_rows and not child.traits.shuffled)
 
     @property
     def lane(self) -> Lane:
-        """Asked anew each time: the process group may start after the pipe is built."""
-        if self.given:
-            return self.given
-        topology = Topology.current()
-        return Lane(topology.data_rank, topology.data_size)
+        return self.given or self.found or _lane_of(Topology.current())
+
+    def current(self, relist: bool) -> Self:
+        """The process group may start after the pipe is built, or measured."""
+        node = super().current(relist)
+        return node if self.given or self.found == (lane := _lane_of(Topology.current())) else node.replaced(found=lane)
+
+    def counters(self) -> Sequence[Counts]:
+        return [self.counts]
 
     def label(self) -> str:
         arguments = [f"rank={self.given.number}, world_size={self.given.total}"] if self.given else []
@@ -101,7 +112,7 @@ def _batch_with_valid(batch: Any, valid: bool, traits: Traits) -> Any:
     return {**batch, **{name: rows[name] for name in ("valid", "labels")[: 1 + (traits.labelled and "labels" in rows)]}}
 
 
-class Shard(Sharded, View):
+class Shard(Sharded, View, stored_as="Shard"):
     keeps_positions = True
     child: Indexed
     whole: Indexed | None = None  # once resumed: the child from its start, where a wrapped tail comes from
@@ -131,6 +142,10 @@ class Shard(Sharded, View):
 
     def plan(self, rows: Array, epoch: int) -> Reader:
         read = super().plan(rows, epoch)
+        if self.tail == "drop" and not self.traits.endless:
+            self.counts.add(
+                "dropped_rows", self.child.length % self.lane.total * self.traits.rows_per_item, ("epoch", epoch)
+            )
         if self.tail != "mask":
             return read
         valid = self._global_rows(rows) < self.child.length
@@ -147,7 +162,7 @@ class Shard(Sharded, View):
         return self.child.advance(position, count * self.lane.total, epoch)
 
 
-class StreamShard(Sharded, Stream):
+class StreamShard(Sharded, Stream, stored_as="StreamShard"):
     """Every rank reads the whole stream, which is what lets them agree on its end."""
 
     child: Stream
@@ -168,6 +183,9 @@ class StreamShard(Sharded, Stream):
         rank, ranks = self.lane
         for chunk in in_multiples(self.child.read(context, position), ranks):
             count = len(chunk.columns)
+            if count < ranks and self.tail == "drop":
+                place = f"reader {context.lane}", context.epoch
+                self.counts.add("dropped_rows", count * self.traits.rows_per_item, place)
             if count < ranks and (self.tail == "drop" or (self.tail == "uneven" and rank >= count)):
                 return
             if rank >= count:
@@ -183,7 +201,7 @@ class StreamShard(Sharded, Stream):
         return first.take(np.array([row % len(first)]))
 
 
-class FileShard(Sharded, Stream):
+class FileShard(Sharded, Stream, stored_as="FileShard"):
     child: Stream
 
     def order(self) -> str:
@@ -199,3 +217,14 @@ class FileShard(Sharded, Stream):
                     columns=_with_valid(chunk.columns, np.ones(len(chunk.columns), bool), self.traits)
                 )
             yield chunk
+
+
+def on_lane(node: Any, lane: Lane | None, override: bool = False) -> Any:
+    """The tree in which each bare `shard()`, or with `override` every one, takes `lane`."""
+    if isinstance(node, Sharded):
+        return node.replaced(given=lane) if override or not node.given else node
+    return node.with_children(lambda child: on_lane(child, lane, override)) if node.traits.tail else node
+
+
+def shards_of(node: Node) -> list[Sharded]:
+    return [step for step in node.walk() if isinstance(step, Sharded)]

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from ..core.columns import Reader
 from ..core.errors import DataError, check_int
-from ..core.indexed import Indexed, Reader, Route, Routed
+from ..core.indexed import Indexed, Route, Routed
 from ..core.node import Node, lazy
+from ..core.pace import READ_BYTES
 from ..core.permutation import derive, hash_rows, permute
 from ..core.ragged import Array, offsets_of
 from ..core.stream import Chunk, Context, Stream, in_multiples
@@ -21,7 +23,6 @@ from .rules import unsharded
 
 DEFAULT_BUFFER = 10_000
 _BLOCKS_IN_WINDOW = 16
-_CHUNK_BYTES = 1 << 20
 
 
 def shuffle(node: Node, seed: int, buffer: int | None, window: int | None) -> Node:
@@ -39,7 +40,7 @@ def shuffle(node: Node, seed: int, buffer: int | None, window: int | None) -> No
     return WindowShuffle(node, seed, window) if window else Shuffle(node, seed)
 
 
-class Shuffle(Routed):
+class Shuffle(Routed, stored_as="Shuffle"):
     child: Indexed
 
     def __init__(self, child: Indexed, seed: int) -> None:
@@ -56,14 +57,14 @@ class Shuffle(Routed):
     def total_tokens(self, names: Sequence[str]) -> int:
         return self.child.total_tokens(names)
 
-    def label(self) -> str:
+    def spec(self) -> str:
         return f"shuffle(seed={self.seed})"
 
     def order(self) -> str:
-        return self.label() if self.traits.endless else f"{self.label()} of {self.length} rows"
+        return self.spec() if self.traits.endless else f"{self.spec()} of {self.length} rows"
 
 
-class WindowShuffle(Shuffle):
+class WindowShuffle(Shuffle, stored_as="WindowShuffle"):
     """Permutes blocks of consecutive rows, then the rows within each window of blocks. A short block stays last.
 
     An endless child keeps its blocks in order.
@@ -75,7 +76,7 @@ class WindowShuffle(Shuffle):
         self.block = max(window // _BLOCKS_IN_WINDOW, 1)
         self.window = window // self.block * self.block
 
-    def label(self) -> str:
+    def spec(self) -> str:
         return f"shuffle(seed={self.seed}, window={self.asked_window})"
 
     def _source_blocks(self, blocks: Array, epoch: int) -> Array:
@@ -128,7 +129,7 @@ class WindowShuffle(Shuffle):
         return BlockTape(self, epoch, names, window_rows, starts[-(-window_rows // self.block)], offsets_in)
 
 
-class BufferShuffle(Stream):
+class BufferShuffle(Stream, stored_as="BufferShuffle"):
     """Permutes the files, then each run of `buffer` rows. A resume reads one run again, so a state holds no rows."""
 
     child: Stream
@@ -137,7 +138,7 @@ class BufferShuffle(Stream):
         self.child, self.seed, self.buffer = child, seed, buffer
         self.traits = child.traits.but(shuffled=True, random=True)
 
-    def label(self) -> str:
+    def spec(self) -> str:
         return f"shuffle(seed={self.seed}, buffer={self.buffer})"
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
@@ -148,13 +149,13 @@ class BufferShuffle(Stream):
                 rows = chunk.columns.slice(first, first + self.buffer)
                 key = derive("buffer", self.seed, context.epoch, *context.reader, run)
                 order = permute(np.arange(len(rows)), len(rows), key)
-                step = max(_CHUNK_BYTES * len(rows) // max(rows.nbytes, 1), 1)
+                step = max(READ_BYTES * len(rows) // max(rows.nbytes, 1), 1)
                 for start in range(0, len(rows), step):
                     yield Chunk(rows.take(order[start : start + step]), [run, chunk.position(first)], start)
                 run += 1
 
 
-class Reorder(Routed):
+class Reorder(Routed, stored_as="Reorder"):
     child: Indexed
 
     def __init__(self, child: Node, indices: Any) -> None:
@@ -166,7 +167,7 @@ class Reorder(Routed):
         if callable(indices):
             self.traits = self.traits.but(shuffled=True, random=True)
 
-    def label(self) -> str:
+    def spec(self) -> str:
         return "reorder(...)"
 
     @lazy

@@ -44,12 +44,12 @@ class _Part(Node):
     def count_before(self, rows: Array) -> Array:
         return self.interleaving.counts(rows).get(self.name, np.zeros_like(rows))
 
-    def label(self) -> str:
+    def spec(self) -> str:
         fractions = ", ".join(f"{name}={float(fraction)}" for name, fraction in self.fractions.items())
         return f"split(seed={self.seed}, {fractions})[{self.name!r}]"
 
 
-class Part(_Part, View):
+class Part(_Part, View, stored_as="Part"):
     child: Indexed
 
     @lazy
@@ -60,7 +60,7 @@ class Part(_Part, View):
         return [Route(self.child, epoch, self.interleaving.rows_of(self.name, rows, self.child.length))]
 
 
-class StreamPart(_Part, Stream):
+class StreamPart(_Part, Stream, stored_as="StreamPart"):
     """Every reader counts the rows of the whole stream, so a row is in the same part under any number of workers."""
 
     child: Stream

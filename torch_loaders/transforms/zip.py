@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..core.columns import ITEM, Columns
+from ..core.columns import ITEM, Columns, Reader
 from ..core.errors import DataError
-from ..core.indexed import Indexed, Reader, Span
+from ..core.indexed import Indexed, Span
 from ..core.mapped import as_stream
 from ..core.node import Node
 from ..core.ragged import Array
@@ -56,11 +56,11 @@ class _Zipped(Combined):
         cut = not all(endless) and any(node.traits.endless and node.traits.shuffled for node in inputs)
         self.traits = self.traits.but(endless=all(endless), same_rows=self.traits.same_rows and not cut)
 
-    def label(self) -> str:
+    def spec(self) -> str:
         return f"zip({len(self.inputs)} pipes)"
 
 
-class Zip(_Zipped, Indexed):
+class Zip(_Zipped, Indexed, stored_as="Zip"):
     inputs: tuple[Indexed, ...]
 
     @property
@@ -78,7 +78,7 @@ class Zip(_Zipped, Indexed):
         return [span for node in self.inputs for span in node.trace(row, epoch)]
 
 
-class StreamZip(_Zipped, Stream):
+class StreamZip(_Zipped, Stream, stored_as="StreamZip"):
     """Every reader reads the inputs whole and in file order: nothing else keeps their rows paired."""
 
     inputs: tuple[Stream, ...]

@@ -9,7 +9,7 @@ from ..core.indexed import Indexed
 from ..core.node import Node, lazy
 from ..core.state.feed import Feed, Items, Start, in_turn, stream_lanes
 from ..core.stream import Lane
-from .parallel_map import needs_parent, with_workers
+from .parallel_map import with_workers
 from .parallel_pieces import Workers
 from .parcels import Crew
 from .prefetch import Threaded, in_thread, read_with
@@ -31,7 +31,7 @@ class InWorkers(Feed):
         return self.name
 
     def lanes(self) -> int:
-        return self.count if (self.divide or isinstance(self.node, Indexed)) and not needs_parent(self.node) else 1
+        return self.count if (self.divide or isinstance(self.node, Indexed)) and not self.node.traits.on_device else 1
 
     @lazy
     def idle(self) -> list[Crew]:
@@ -44,7 +44,7 @@ class InWorkers(Feed):
             lanes = [Lane(number, readers) for number in range(readers)] if self.divide else [lane]
             return in_turn([self.inner.open(start, each) for each in (lanes if lane.total == 1 else [lane])])
         workers = Workers(self.count, processes=True)
-        if needs_parent(self.node) or (readers < self.count and with_workers(self.node, workers) is not self.node):
+        if self.node.traits.on_device or (readers < self.count and with_workers(self.node, workers) is not self.node):
             # One thread here reads, and hands the user's functions to the workers.
             return in_thread(read_with(workers, self.inner, start, lane), self.count * self.ahead)
         if not isinstance(self.node, Indexed):

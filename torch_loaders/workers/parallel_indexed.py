@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from ..core.columns import Columns
-from ..core.indexed import Indexed, Reader
+from ..core.columns import Columns, Reader
+from ..core.indexed import Indexed
 from ..core.mapped import Mapped
 from ..core.node import Node, lazy
 from ..core.ragged import Array
@@ -22,8 +22,6 @@ from .pool import Pool
 
 class ParallelMapped(Mapped):
     """The readers that `plan` gives out own the pool. A pass always holds one, so the pool ends with the pass."""
-
-    keyed_as = Mapped
 
     def __init__(self, child: Node, stage: Stage, workers: Workers) -> None:
         super().__init__(child, stage)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from ..cache.node import Cache
 from ..core.columns import Columns
 from ..core.errors import check_int
 from ..core.indexed import Indexed
@@ -11,7 +10,7 @@ from ..core.node import Node
 from ..core.ragged import Array
 from ..core.stage import Stage
 from ..transforms.flat_map import Filter, FlatMap, Unbatch
-from ..transforms.map import Convert, Map
+from ..transforms.map import Map
 from .parallel_indexed import ParallelMapped
 from .parallel_pieces import Workers
 from .parallel_stream import ParallelMappedStream, ParallelSteps
@@ -21,7 +20,7 @@ def parallel_map(node: Node, stage: Stage, workers: int = 0, processes: bool = F
     """The same rows, order and state as `with_stage(node, stage)`."""
     if not check_int("workers", workers):
         return with_stage(node, stage)
-    if processes and needs_parent(node):
+    if processes and node.traits.on_device:
         raise ValueError(
             "worker processes cannot use arrays on a device or in JAX: move this map before to_torch() or to_jax()"
         )
@@ -29,17 +28,9 @@ def parallel_map(node: Node, stage: Stage, workers: int = 0, processes: bool = F
     return kind(node, stage.bind(node), Workers(int(workers), bool(processes)))
 
 
-def needs_parent(node: Node) -> bool:
-    """Whether reading `node` moves arrays to a device or into JAX, which a worker process must not do."""
-    stage = getattr(node, "stage", None)
-    if isinstance(stage, Convert) and stage.name not in ("to_numpy()", "to_torch()"):
-        return True
-    return not isinstance(node, Cache) and any(map(needs_parent, node.children))
-
-
 def with_workers(node: Node, workers: Workers) -> Node:
     """A node with the same rows and positions, whose user functions run in `workers`; `node` itself if it has none."""
-    movable = not (workers.processes and needs_parent(node))
+    movable = not (workers.processes and node.traits.on_device)
     if isinstance(node, ParallelMapped):
         return node
     if isinstance(node, Indexed) and movable:

@@ -14,6 +14,7 @@ from ..core.columns import Columns, Origin
 from ..core.errors import RowError, UserFailure
 from ..core.mapped import MappedStream, raise_at
 from ..core.node import Node, Traits
+from ..core.pace import Pacer
 from ..core.permutation import derive, hash_rows
 from ..core.ragged import Array
 from ..core.stage import Stage
@@ -23,8 +24,6 @@ from .pickling import Failure
 
 
 class ParallelMappedStream(MappedStream):
-    keyed_as = MappedStream  # a cache does not depend on the workers that filled it
-
     def __init__(self, child: Node, stage: Stage, workers: Workers) -> None:
         super().__init__(child, stage)
         self.workers = workers
@@ -110,6 +109,6 @@ def _run_steps(steps: list[Any], epoch: int, task: tuple[Columns, Array]) -> Don
 def _run_step(step: Any, columns: Columns, epoch: int) -> Columns:
     assert columns.origin
     if not isinstance(step, MappedStream):
-        return step.expand(columns)
+        return Columns.concat(list(step.expand(columns, Pacer(256))))
     keys = None if step.seed is None else hash_rows(derive("row", step.seed, epoch), columns.origin.ids)
     return step.run(columns, keys).with_origin(columns.origin)

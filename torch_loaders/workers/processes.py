@@ -212,7 +212,7 @@ class _Server(IterableDataset[Any]):
         except Exception as error:
             refusal = dumps((Failure(error), {}))
             return lambda _: refusal
-        tally = Tally(node)
+        tally = Tally(node, True)
 
         def answer(request: list[memoryview]) -> list[memoryview]:
             try:

@@ -14,7 +14,7 @@ from ..permutation import derive
 from ..stream import Lane
 from .feed import Feed, Start
 from .progress import Progress, read_state, rows_remain
-from .shared_position import Mailbox, spawning
+from .shared_position import SharedPosition, spawning
 
 
 class Worker(NamedTuple):
@@ -34,22 +34,21 @@ class Cursor:
         self._reset_for_process()
 
     def _reset_for_process(self) -> None:
-        self.progress: Progress | None = None
-        self.in_workers = False  # the latest pass ran where this process cannot count it
-        self.mailbox: Mailbox | None = None
+        self.latest: list[Any] = [None]  # holds the pass that last delivered an item, which the state describes
+        self.passes: list[Progress] = []  # those begun in this epoch, oldest first, without old ones that have ended
+        self.memory: SharedPosition | None = None
         self.posted: Start | None = None
         self.generation = 0  # of the last post that this copy knows
         self.follows_parent = True  # in a worker: `loaded` is the parent's, and the parent decides when it is used up
         self.worker_passes = 0
-        self.iterators: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         _cursors[id(self)] = self
 
     def __getstate__(self) -> dict[str, Any]:
         names = ["epoch", "loaded", "displaced_epoch", "whole_passes", "warned"]
         if spawning():
             self.share()
-            names += ["mailbox", "generation"]
-        elif (mailbox := self._own_mailbox()) and mailbox.finished:
+            names += ["memory", "generation"]
+        elif (memory := self._own_memory()) and memory.finished:
             return {name: getattr(self, name) for name in names} | {"loaded": None}
         return {name: getattr(self, name) for name in names}
 
@@ -71,53 +70,58 @@ class Cursor:
                 )
         return cursor
 
-    def _own_mailbox(self) -> Mailbox | None:
-        return self.mailbox if self.mailbox and self.mailbox.owner == os.getpid() else None
+    def _own_memory(self) -> SharedPosition | None:
+        return self.memory if self.memory and self.memory.owner == os.getpid() else None
 
     def share(self) -> None:
         """Make ready for worker processes."""
-        if not self._own_mailbox() and not self.worker_passes:
-            self.mailbox = Mailbox()
+        if not self._own_memory() and not self.worker_passes:
+            self.memory = SharedPosition()
             self._post()
 
+    def note_received(self, batch_size: int, batches: int) -> None:
+        if self.loaded and self.memory:
+            self.memory.note_received(batch_size * batches)
+
     def _post(self) -> None:
-        if mailbox := self._own_mailbox():
+        if memory := self._own_memory():
             self.posted, self.follows_parent = self.start, True
-            mailbox.post(self.posted)
-            self.generation = mailbox.generation
+            memory.post(self.posted)
+            self.generation = memory.generation
 
     @property
     def start(self) -> Start:
         return self.loaded or Start(self.epoch)
 
     def _hear_from_workers(self, node: Node) -> None:
-        if not (mailbox := self._own_mailbox()):
+        if not (memory := self._own_memory()):
             return
-        if report := mailbox.take_pass():
+        if report := memory.take_pass():
             workers, resumed = report
             start = self.posted if resumed and self.posted else Start(self.epoch)
-            self.progress, self.in_workers = Progress(node, start, Lane(), workers), True
-        if mailbox.finished:
+            self.passes = [Progress(node, start, Lane(), workers)]
+            self.latest[0], self.passes[0].in_workers = self.passes[0], True
+        if memory.finished:
             self.loaded = None
 
     def _hear_from_parent(self) -> None:
-        if self.mailbox and self.mailbox.generation != self.generation:
-            self.generation, self.follows_parent = self.mailbox.generation, True
-            start = self.mailbox.read()
+        if self.memory and self.memory.generation != self.generation:
+            self.generation, self.follows_parent = self.memory.generation, True
+            start = self.memory.read()
             self.epoch, self.loaded = start.epoch, start if start.position else None
-        if self.mailbox and self.follows_parent and self.mailbox.finished:
+        if self.memory and self.follows_parent and self.memory.finished:
             self.loaded = None
 
     def _move(self, epoch: int, loaded: Start | None) -> None:
         self.epoch, self.loaded = epoch, loaded
-        self.progress, self.in_workers, self.follows_parent = None, False, False
+        self.latest[0], self.passes, self.follows_parent = None, [], False
         self._post()
 
     def set_epoch(self, node: Node, epoch: int) -> None:
         self._hear_from_workers(node)
         self.whole_passes, self.displaced_epoch = 0, epoch
-        if mailbox := self._own_mailbox():
-            mailbox.passes = 0
+        if memory := self._own_memory():
+            memory.passes = 0
         if epoch == self.epoch:
             return
         if self.loaded and rows_remain(node, self.loaded):
@@ -136,13 +140,19 @@ class Cursor:
 
     def state(self, node: Node, steps: int | None, worker: Worker | None) -> dict[str, Any]:
         self._hear_from_workers(node)
-        if self.in_workers and steps is None:
+        progress = self.latest[0] = self.latest[0] or Progress(node, self.start, worker.lane if worker else Lane())
+        if progress.in_workers and steps is None:
             raise StateError(
                 "this pipe ran in a DataLoader's workers, so it cannot know how many items you received: pass "
                 "state_dict(steps=n), the number of items since iter(), or use pipe.loader(), which counts them"
             )
-        self.progress = self.progress or Progress(node, self.start, worker.lane if worker else Lane())
-        return self.progress.state(steps)
+        if progress in self.passes and any(older.running for older in self.passes[: self.passes.index(progress)]):
+            warnings.warn(
+                "this is the state of the pass that last delivered an item, but an older pass of this pipe is still "
+                "open: to look at items during training use pipe.head(), and close() iterators that you have left",
+                stacklevel=3,
+            )
+        return progress.state(steps)
 
     def run(self, feed: Feed, worker: Worker | None) -> Generator[Any, None, None]:
         """Begin a pass."""
@@ -153,14 +163,16 @@ class Cursor:
             self._hear_from_workers(feed.node)
         self._undo_spent_state()
         loaded, lane = self.loaded, worker.lane if worker else Lane()
-        mailbox = self.mailbox if worker else None
-        if mailbox:
-            mailbox.note_pass(lane.total, loaded is not None)
+        memory = self.memory if worker else None
+        if memory:
+            memory.note_pass(lane, loaded is not None)
         feed.node.prepare()
         progress = Progress(feed.node, self.start, lane, feed.lanes())
         items = feed.open(progress.start, lane)
-        self.progress, self.in_workers = progress, False
-        shared = mailbox if self.follows_parent else None
+        self.passes = [*(each for each in self.passes if each.running or each is self.passes[-1]), progress]
+        if worker or not (latest := self.latest[0]) or not latest.count:
+            self.latest[0] = progress
+        shared = memory if self.follows_parent else None
         generation, pass_id = self.generation, derive(worker.loader_seed if worker else 0, self.worker_passes)
 
         def on_last() -> None:
@@ -171,29 +183,27 @@ class Cursor:
         def on_end() -> None:
             # A worker runs ahead of the consumer, so it waits to be asked for more before it calls the state used up.
             if loaded and shared and worker and shared.generation == generation:
-                shared.note_finished(lane.number, lane.total, pass_id)
+                shared.note_finished(lane.number, lane.total, pass_id, progress.count)
             if progress.count and not loaded and lane.number == 0:
-                self._count_whole_pass(feed.node, mailbox)
+                self._count_whole_pass(feed.node, memory)
 
         if worker and loaded and not shared:  # torchdata loaded it, for one pass; the next is the parent's again
             self.epoch, self.loaded = self.displaced_epoch, None
         if progress.total == 0:
             on_last()
-        iterator = progress.track(items, on_last, on_end)
-        self.iterators.add(iterator)
-        return iterator
+        return progress.track(items, on_last, on_end, self.latest)
 
     def _undo_spent_state(self) -> None:
         """torchdata loads a state only at iter(), after the user's set_epoch, and throws that iterator away unread
         if the state was at an epoch's end. The pass that it starts next belongs to the epoch that the user set."""
-        last = self.progress
-        if last and last.start.position and not last.asked and not self.in_workers and last.total == 0:
+        last = self.passes[-1] if self.passes else None
+        if last and last.start.position and not last.asked and not last.in_workers and last.total == 0:
             self.epoch = max(self.epoch, self.displaced_epoch) if self.loaded is None else self.epoch
 
-    def _count_whole_pass(self, node: Node, mailbox: Mailbox | None) -> None:
+    def _count_whole_pass(self, node: Node, memory: SharedPosition | None) -> None:
         self.whole_passes += 1
-        if mailbox:
-            self.whole_passes = mailbox.passes = mailbox.passes + 1
+        if memory:
+            self.whole_passes = memory.passes = memory.passes + 1
         if self.whole_passes == 2 and node.traits.shuffled and not self.warned:
             self.warned = True
             warnings.warn(
@@ -202,21 +212,14 @@ class Cursor:
                 stacklevel=4,
             )
 
-    def close(self) -> None:
-        """End the passes that are under way."""
-        for iterator in list(self.iterators):
-            iterator.close()
-
 
 _cursors: weakref.WeakValueDictionary[int, Cursor] = weakref.WeakValueDictionary()
 
 
-def _share_all() -> None:
-    """A plain DataLoader forks without telling the pipe, so every fork is taken to be one."""
+def share_all(counted: Cursor | None) -> None:
+    """Before a DataLoader starts workers. Its dataset may wrap any pipe, so all are made ready."""
     for reference in _cursors.valuerefs():
         if cursor := reference():
             cursor.share()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_share_all)
+            if cursor.memory:
+                cursor.memory.note_counting(cursor is counted)

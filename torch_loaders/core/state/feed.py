@@ -77,8 +77,8 @@ class Converted(Feed):
 
     inner: Feed
 
-    def __init__(self, inner: Feed, convert: Callable[[Any], Any], name: str) -> None:
-        self.inner, self.node, self.convert, self.name = inner, inner.node, convert, name
+    def __init__(self, inner: Feed, convert: Callable[[Any], Any], name: str, on_device: bool = False) -> None:
+        self.inner, self.node, self.convert, self.name, self.on_device = inner, inner.node, convert, name, on_device
 
     def label(self) -> str:
         return self.name

@@ -27,7 +27,8 @@ class Progress:
         self.count = 0
         self.receipts: dict[int, Any] = {}
         self.last_lane = 0
-        self.asked = self.ended = False
+        self.asked = self.running = self.ended = False
+        self.in_workers = False  # it runs in a plain DataLoader's workers, where this process cannot count it
 
     @lazy
     def signature(self) -> list[Any]:
@@ -42,27 +43,26 @@ class Progress:
         return 0 if position and position.get("done") else None
 
     def track(
-        self, items: Items, on_last: Callable[[], None], on_end: Callable[[], None]
+        self, items: Items, on_last: Callable[[], None], on_end: Callable[[], None], latest: list[Any]
     ) -> Generator[Any, None, None]:
-        """Hand over the items, counting each as it leaves."""
-        self.asked = True
-        with contextlib.closing(items):
-            if isinstance(self.node, Indexed):
-                total = self.total
-                for item, _ in items:
-                    self.count += 1
-                    if self.count == total:
-                        on_last()
-                    yield item
-            else:
-                # A loaded state is used up by the last item, which a stream knows only by looking past it.
-                pairs = _noting_last(items, on_last) if self.start.position else items
-                for item, receipt in pairs:
-                    self.count += 1
-                    self.last_lane = receipt[0]
-                    self.receipts[receipt[0]] = receipt
-                    yield item
-        self.ended = True
+        """Hand over the items, counting each as it leaves. `latest[0]` is kept at the pass that delivered last."""
+        self.asked = self.running = True
+        try:
+            total = self.total
+            # A loaded state is used up by the last item, which a stream knows only by looking past it.
+            for item, receipt in _noting_last(items, on_last) if total is None and self.start.position else items:
+                self.count += 1
+                latest[0] = self
+                if receipt:
+                    self.last_lane, self.receipts[receipt[0]] = receipt[0], receipt
+                elif self.count == total:
+                    self.running = False
+                    on_last()
+                yield item
+        finally:
+            self.running = False
+            items.close()
+        self.ended, latest[0] = True, self
         on_last()
         on_end()
 
@@ -162,7 +162,7 @@ def _replayed(node: Node, start: Start) -> Start:
     """A stream's state from `steps=` holds a count of items, which only reading them turns into a position."""
     items, lanes = _all_lanes(node, start)
     progress = Progress(node, start, Lane(), lanes)
-    with contextlib.closing(progress.track(items, lambda: None, lambda: None)) as replay:
+    with contextlib.closing(progress.track(items, lambda: None, lambda: None, [None])) as replay:
         for _ in islice(replay, start.position["replay"]):
             pass
     return Start(start.epoch, progress.position())

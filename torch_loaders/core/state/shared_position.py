@@ -11,12 +11,14 @@ from multiprocessing import context, reduction
 from typing import Any
 
 from ..errors import StateError
+from ..stream import Lane
 from .feed import Start
 
 _SIZE = 1 << 20  # untouched pages cost nothing
-_GENERATION, _LENGTH, _WORKERS, _RESUMED, _PASSES, _DONE = range(6)
+_GENERATION, _LENGTH, _WORKERS, _RESUMED, _PASSES, _COUNTING, _RECEIVED, _DONE = range(8)
 _MOST_WORKERS = 2048
-_MESSAGE = 8 * (_DONE + _MOST_WORKERS)
+_MADE = _DONE + _MOST_WORKERS
+_MESSAGE = 8 * (_MADE + _MOST_WORKERS)
 
 
 def spawning() -> bool:
@@ -24,7 +26,7 @@ def spawning() -> bool:
     return context.get_spawning_popen() is not None
 
 
-class Mailbox:
+class SharedPosition:
     """The owner posts where the next pass starts; workers note that they ran, and that they finished.
 
     It has no name, so nothing outlives the processes. Forked workers inherit an anonymous map, which takes no
@@ -49,7 +51,7 @@ class Mailbox:
                 self.descriptor = os.dup(file.fileno())
             weakref.finalize(self, os.close, self.descriptor)
             self.maps.append(mmap.mmap(self.descriptor, _SIZE))
-        return Mailbox, (reduction.DupFd(self.descriptor), self.owner)
+        return SharedPosition, (reduction.DupFd(self.descriptor), self.owner)
 
     def _get(self, slot: int) -> int:
         return max(int.from_bytes(memory[8 * slot : 8 * slot + 8], "little") for memory in self.maps)
@@ -77,9 +79,19 @@ class Mailbox:
     def read(self) -> Start:
         return Start(*json.loads(self.maps[-1][_MESSAGE : _MESSAGE + self._get(_LENGTH)]))
 
-    def note_pass(self, workers: int, resumed: bool) -> None:
+    def note_pass(self, worker: Lane, resumed: bool) -> None:
         self._set(_RESUMED, resumed)
-        self._set(_WORKERS, workers)
+        self._set(_WORKERS, worker.total)
+        if not worker.number:
+            self._set(_RECEIVED, 0)
+
+    def note_counting(self, counting: bool) -> None:
+        """Whether the consumer of the workers that start now will call `note_received`."""
+        self._set(_COUNTING, counting)
+
+    def note_received(self, items: int) -> None:
+        """The consumer has received `items` more."""
+        self._set(_RECEIVED, self._get(_RECEIVED) + items)
 
     def take_pass(self) -> tuple[int, bool] | None:
         """The number of workers that began a pass since the last call, and whether they resumed."""
@@ -88,14 +100,21 @@ class Mailbox:
         self._set(_WORKERS, 0)
         return workers, bool(self._get(_RESUMED))
 
-    def note_finished(self, worker: int, workers: int, pass_id: int) -> None:
+    def note_finished(self, worker: int, workers: int, pass_id: int, made: int) -> None:
         """Worker `worker` has made its last item of the posted position. All workers of one pass share `pass_id`."""
+        self._set(_MADE + worker, made)
         self._set(_DONE + worker, pass_id % 2**40 * _MOST_WORKERS + workers)
 
     @property
     def finished(self) -> bool:
+        """Whether the posted position is used up. Workers run ahead, so their end alone does not tell."""
         first = self._get(_DONE)
-        return first > 0 and all(self._get(_DONE + worker) == first for worker in range(first % _MOST_WORKERS))
+        workers = range(first % _MOST_WORKERS)
+        if not first or any(self._get(_DONE + worker) != first for worker in workers):
+            return False
+        if not (received := self._get(_RECEIVED)) and not self._get(_COUNTING):
+            return True  # nobody counts for this consumer, so it is taken to receive all that is made
+        return received >= sum(self._get(_MADE + worker) for worker in workers)
 
     @property
     def passes(self) -> int:

@@ -10,8 +10,7 @@ import numpy as np
 from ...core.columns import Columns
 from ...core.errors import DataError, check_int
 from ...io.compression import Damaged
-from ...io.faults import changed_options, check_columns
-from ...io.file_format import Block
+from ...io.file_format import Block, changed_options, check_columns
 from ...io.text_file import TextFile, TextFormat, decode
 from .layout import Layout, find_layout, sample_records
 from .records import Batch, Records, split_lines

@@ -10,14 +10,14 @@ from ...core.columns import Columns
 from ...core.indexed import Indexed, Span
 from ...core.node import lazy
 from ...core.ragged import Array, groups, offsets_of
-from ...io.faults import check_columns
+from ...io.file_format import check_columns
 from ...io.paths import PathsLike
 from ...io.source_file import SourceFile
 from ...sources.files import FileSource
 from .file import Hdf5File
 
 
-class Hdf5Source(FileSource, Indexed):
+class Hdf5Source(FileSource, Indexed, stored_as="Hdf5Source"):
     def __init__(self, paths: PathsLike, columns: Any = None, storage_options: dict[str, Any] | None = None) -> None:
         super().__init__(paths, storage_options)
         self.columns = check_columns(columns)
@@ -46,8 +46,8 @@ class Hdf5Source(FileSource, Indexed):
 
     def take(self, rows: Array, epoch: int) -> Columns:
         by_file = groups(self._files_of(rows))
-        columns = Columns.concat([self.tables[file].take(rows[where] - self.firsts[file]) for file, where in by_file])
-        return columns.take(np.argsort(np.concatenate([where for _, where in by_file]))) if by_file[1:] else columns
+        parts = [self.tables[file].take(rows[where] - self.firsts[file]) for file, where in by_file]
+        return Columns.merge(parts, np.concatenate([rows[:0], *(where for _, where in by_file)]))
 
     def lengths(self, rows: Array, epoch: int, name: str) -> Array:
         fields = [table.fields.get(name) for table in self.tables]

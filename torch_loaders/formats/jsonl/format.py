@@ -11,8 +11,7 @@ import numpy as np
 from ...core.columns import Columns
 from ...core.errors import DataError
 from ...io.compression import Damaged
-from ...io.faults import changed_options, check_columns
-from ...io.file_format import Block
+from ...io.file_format import Block, changed_options, check_columns
 from ...io.text_file import TextFile, TextFormat
 from .document import Document, is_document
 from .rows import (

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ...core.columns import Columns
-from ...core.indexed import Indexed, Reader, Span
-from ...core.node import Node, lazy
+from ...core.columns import Columns, Reader
+from ...core.indexed import Indexed, Span
+from ...core.node import Node, Traits, lazy
 from ...core.ragged import Array, Ragged
 from ...core.tape import Tape
 from ...io.source_file import SourceFile
@@ -18,16 +18,15 @@ from ...transforms.tokens.padding import TOKENS
 from .files import MegatronFiles
 
 
-class Megatron(FileSource, Indexed):
+class Megatron(FileSource, Indexed, stored_as="Megatron"):
+    traits = Traits(sized=True)
+
     def __init__(self, prefix: str, by: str) -> None:
         super().__init__([f"{prefix}.idx", f"{prefix}.bin"])
         self.prefix, self.by = prefix, by
 
-    @property
-    def files(self) -> list[SourceFile]:
-        if self.listed is None:
-            self.listed = list(map(SourceFile.local, self.paths))  # a prefix is no pattern
-        return self.listed
+    def list_now(self) -> list[SourceFile]:
+        return list(map(SourceFile.local, self.paths))  # a prefix is no pattern
 
     @lazy
     def pair(self) -> MegatronFiles:
@@ -59,6 +58,9 @@ class Megatron(FileSource, Indexed):
             return super().lengths(rows, epoch, name)
         starts, stops = self.pair.extents(rows)
         return stops - starts
+
+    def row_bytes(self, rows: Array, epoch: int) -> Array:
+        return 8 * self.lengths(rows, epoch, TOKENS)
 
     def plan_spans(self, rows: Array, starts: Array, stops: Array, epoch: int, names: Sequence[str]) -> Reader:
         if list(names) != [TOKENS]:

@@ -25,7 +25,7 @@ def one_folder(path: Any) -> str:
     return check_paths(path)[0]
 
 
-class Records(FileSource, Indexed):
+class Records(FileSource, Indexed, stored_as="Records"):
     """With `plain`, a row is what codewithgpu's own reader gives: Python's lists and floats in place of arrays."""
 
     in_place: tuple[str, ...] = ()  # fields of bytes that come as read-only views of the file

@@ -21,6 +21,7 @@ from ...transforms.batch import Batch, StreamBatch
 from ...transforms.limit import Skip, StreamRange, Take
 from ...transforms.map import Map, name_of
 from ...transforms.repeat import Repeat, StreamRepeat
+from ...transforms.shard import on_lane
 from ...transforms.tokens.padding import IGNORED
 from ...workers.info import current_worker
 from ..arrays import map_arrays
@@ -30,11 +31,7 @@ from .arrays import (
     on_host,
     placer,
 )
-from .layout import (
-    check_shard,
-    pinned,
-    required_lane,
-)
+from .layout import check_shard, required_lane
 
 _IN_WORKER = "to_jax() cannot run in a DataLoader's workers: use pipe.prefetch(processes=True).to_jax()"
 _MOST_SHAPES = 1024
@@ -50,7 +47,7 @@ def to_jax(feed: Feed, sharding: Any = None) -> Feed:
         sharding = _as_sharding(sharding)
     lane = required_lane(sharding.values() if isinstance(sharding, dict) else [sharding])
     if lane and jax.process_count() > 1:
-        feed = feed.over(pinned(feed.node, lane))
+        feed = feed.over(on_lane(feed.node, lane))
     return ToJax(feed, sharding, lane)
 
 

@@ -13,7 +13,7 @@ from ...core.node import Node
 from ...core.stream import Lane
 from ...distributed.topology import Topology
 from ...transforms.batch import Batch, StreamBatch
-from ...transforms.shard import Sharded
+from ...transforms.shard import Sharded, shards_of
 from ...transforms.tokens.bucket import Bucket, StreamBucket
 
 
@@ -72,22 +72,9 @@ def required_lane(shardings: Iterable[Any]) -> Lane | None:
     return next(iter(lanes), None)
 
 
-def pinned(value: Any, lane: Lane) -> Any:
-    """A node, or a container of nodes, in which each bare `shard()` takes `lane`."""
-    if isinstance(value, Sharded):
-        return value if value.given else value.replaced(given=lane)
-    if isinstance(value, Node):
-        return value.replaced(**pinned(value.__getstate__(), lane)) if value.traits.tail else value
-    if type(value) is dict:
-        return {name: pinned(each, lane) for name, each in value.items()}
-    if type(value) in (list, tuple) and value and isinstance(value[0], Node):
-        return type(value)(pinned(each, lane) for each in value)
-    return value
-
-
 def check_shard(node: Node, lane: Lane) -> None:
     """Refuse a pipe that would fill the global array with repeated rows, or leave rows out of it."""
-    shards = [each for each in node.walk() if isinstance(each, Sharded)]
+    shards = shards_of(node)
     if not shards and lane.total > 1:
         raise ValueError(
             f"the sharding divides each batch among {lane.total} processes, but this pipe is not sharded: "

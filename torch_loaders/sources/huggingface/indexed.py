@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from ...core.columns import Columns
+from ...core.columns import Columns, Reader
 from ...core.errors import DataError, annotate
-from ...core.indexed import Indexed, Reader
+from ...core.indexed import Indexed
 from ...core.node import Traits, lazy
 from ...core.ragged import Array, Ragged, offsets_of
 from ...io.identity import evenly
@@ -22,14 +22,14 @@ from .rows import columns_from_batch, columns_from_table, needs_decoding
 _SAMPLED_ROWS = 64
 
 
-class HuggingFaceRows(Indexed):
+class HuggingFaceRows(Indexed, stored_as="HuggingFaceRows"):
     def __init__(self, dataset: Any) -> None:
         self.dataset = copy.copy(dataset)  # set_format() and set_transform() change a dataset in place
         form = dataset.format
         self.transform = form["format_kwargs"]["transform"] if form["type"] == "custom" else None
         self.names = [name for name in dataset.column_names if form["output_all_columns"] or name in form["columns"]]
         self.decoded = needs_decoding(dataset.features, self.names)
-        self.traits = Traits(user_code=True, known_lengths=False) if self.transform else Traits()
+        self.traits = Traits(user_code=True, known_lengths=False) if self.transform else Traits(sized=True)
 
     def label(self) -> str:
         return f"from_huggingface({self.length} rows)"
@@ -121,6 +121,10 @@ class HuggingFaceRows(Indexed):
             offsets = views[batches[group[0]]].offsets
             lengths[group] = offsets[inside[group] + 1] - offsets[inside[group]]
         return lengths
+
+    def row_bytes(self, rows: Array, epoch: int) -> Array | None:
+        lengths = [self.lengths(rows, epoch, name) for name in self.names if self._sequences(name)]
+        return 8 * np.sum(lengths, axis=0) if lengths else None
 
     def plan_spans(self, rows: Array, starts: Array, stops: Array, epoch: int, names: Sequence[str]) -> Reader:
         columns = {name: views for name in names if (views := self._sequences(name))}

@@ -67,7 +67,7 @@ def _place(shard: int, row: int) -> str:
     return f"shard {shard} of the Hugging Face dataset, row {row}"
 
 
-class HuggingFaceStream(Stream):
+class HuggingFaceStream(Stream, stored_as="HuggingFaceStream"):
     """A mark holds how many of this reader's shards are finished, the rows read of the next, and its own state."""
 
     def __init__(self, dataset: Any) -> None:

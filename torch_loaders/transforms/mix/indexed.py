@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from ...core.columns import Reader
 from ...core.errors import DataError, StateError, check_int
-from ...core.indexed import ENDLESS, Indexed, Reader, Route, Routed
+from ...core.indexed import ENDLESS, Indexed, Route, Routed
 from ...core.node import Node, lazy
 from ...core.permutation import derive, hash_rows
 from ...core.ragged import Array
 from ...core.tape import Tape
 from ..combined import Combined
 from ..repeat import repeat
-from .reader import interleaved, reading_ahead
+from .reader import reading_ahead
 from .schedule import Schedule
 from .tape import MixTape
+
+
+def _endless(node: Node) -> Node:
+    return node if node.traits.endless else repeat(node, None)
 
 
 class Mixed(Combined):
@@ -29,10 +34,12 @@ class Mixed(Combined):
     def __init__(self, inputs: Mapping[str, Node], schedule: Schedule) -> None:
         self.names, self.schedule, self.seed = sorted(inputs), schedule, schedule.seed
         super().__init__([inputs[name] for name in self.names])
-        self.sources: dict[str, Any] = {
-            name: node if node.traits.endless else repeat(node, None) for name, node in inputs.items()
-        }
+        self.sources: dict[str, Any] = {name: _endless(node) for name, node in inputs.items()}
         self.traits = self.traits.but(endless=True, sources=sum(node.traits.sources for node in self.inputs))
+
+    def over(self, *children: Any) -> Self:
+        sources = {name: _endless(children[self.names.index(name)]) for name in self.sources}
+        return self.replaced(inputs=children, sources=sources)
 
     def label(self) -> str:
         return f"mix({self.schedule.label()}, seed={self.seed})"
@@ -45,7 +52,7 @@ class Mixed(Combined):
         return "mix", self.names, self.schedule.to_json(), self.seed
 
 
-class Mix(Mixed, Routed):
+class Mix(Mixed, Routed, stored_as="Mix"):
     """A position holds each source's own, with its signature: so sources may come, go and return between runs."""
 
     inputs: tuple[Indexed, ...]
@@ -80,9 +87,8 @@ class Mix(Mixed, Routed):
         return self._named_routes(np.array([row]), 0)[0][0]
 
     def plan(self, rows: Array, epoch: int) -> Reader:
-        routes = self.routes(rows, epoch)
-        read = interleaved([route.where for route in routes], [node.plan(at, epoch) for node, _, at, _ in routes])
-        return read if self.traits.user_code else reading_ahead(read, len(rows))
+        read = super().plan(rows, epoch)
+        return read if self.traits.user_code or self.traits.sized else reading_ahead(read, len(rows))
 
     def row_keys(self, rows: Array, epoch: int, seed: int) -> Array:
         keys = np.empty(len(rows), np.uint64)

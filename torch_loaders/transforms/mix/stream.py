@@ -12,16 +12,16 @@ from ...core.columns import Columns
 from ...core.errors import DataError, annotate
 from ...core.mapped import as_stream
 from ...core.node import Node
+from ...core.pace import Pacer
 from ...core.permutation import derive, hash_rows
 from ...core.stream import Chunk, Context, Lane, Position, Stream
 from .indexed import Mixed
 from .schedule import Schedule
 
 _MOST_ROWS = 1024
-_CHUNK_BYTES = 1 << 20
 
 
-class StreamMix(Mixed, Stream):
+class StreamMix(Mixed, Stream, stored_as="StreamMix"):
     """A mark is a row, the schedule that held from there, and where each source stood."""
 
     regroups = True
@@ -53,15 +53,16 @@ class StreamMix(Mixed, Stream):
         for name, source in self.sources.items():
             start, behind = saved.get(name, (None, 0))
             taps[name] = _Tap(name, source, context, start, behind + passed.get(name, 0))
-        phases, size = schedule.to_json(), 1
+        phases, pacer = schedule.to_json(), Pacer(_MOST_ROWS)
         while True:
             mark = [row, phases, {name: tap.place() for name, tap in taps.items()}]
-            columns, failure = _mixed(schedule, taps, row, size)
+            columns, failure = _mixed(schedule, taps, row, pacer.rows)
             if len(columns):
                 yield Chunk(columns, mark)
             if failure:
                 raise failure
-            row, size = row + size, max(min(2 * size, _MOST_ROWS, _CHUNK_BYTES * size // max(columns.nbytes, 1)), 1)
+            row += len(columns)
+            pacer.note(len(columns), columns.nbytes)
 
 
 def _mixed(schedule: Schedule, taps: dict[str, _Tap], row: int, size: int) -> tuple[Columns, Exception | None]:
@@ -75,7 +76,7 @@ def _mixed(schedule: Schedule, taps: dict[str, _Tap], row: int, size: int) -> tu
         places.append(where[:count])
         if error and where[count] < size:
             size, failure = int(where[count]), error
-    return Columns.concat(parts).take(np.argsort(np.concatenate(places))[:size]), failure
+    return Columns.merge(parts, np.concatenate(places)).slice(0, size), failure
 
 
 class _Tap:

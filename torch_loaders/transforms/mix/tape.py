@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
@@ -11,14 +11,13 @@ from ...core.indexed import ENDLESS, Indexed
 from ...core.ragged import Array
 from ...core.tape import Tape
 
-if TYPE_CHECKING:
-    from .indexed import Mix
-
 _GUESSES = 4
 
 
 class MixTape(Tape):
-    def __init__(self, node: Mix, epoch: int, names: Sequence[str]) -> None:
+    """`node` is the mix."""
+
+    def __init__(self, node: Any, epoch: int, names: Sequence[str]) -> None:
         super().__init__(node, epoch, names, ENDLESS)
         self.schedule = node.schedule
         self.tapes = {name: node.sources[name].tape(epoch, names) for name in self.schedule.names}

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ...core.columns import Columns
+from ...core.columns import Columns, Reader
 from ...core.errors import RowError, check_int
-from ...core.indexed import Indexed, Reader, Span
+from ...core.indexed import Indexed, Span
 from ...core.mapped import describe_row, raise_at
 from ...core.node import Node, lazy
 from ...core.ragged import Array, Ragged
@@ -50,7 +50,7 @@ class _Bucketed(Node):
         self.child, self.max_tokens = child, max_tokens
         self.traits = child.traits.but(batched=True, rows_per_item=max(max_tokens // _TYPICAL_LENGTH, 1))
 
-    def label(self) -> str:
+    def spec(self) -> str:
         return f"bucket({self.max_tokens})"
 
     def budgeted_names(self, columns: Columns) -> list[str]:
@@ -59,7 +59,7 @@ class _Bucketed(Node):
         return [token_column(columns), *["labels"] * has_targets]
 
 
-class Bucket(_Bucketed, Indexed):
+class Bucket(_Bucketed, Indexed, stored_as="Bucket"):
     child: Indexed
 
     @lazy
@@ -101,7 +101,7 @@ class Bucket(_Bucketed, Indexed):
         return read
 
 
-class StreamBucket(_Bucketed, Stream):
+class StreamBucket(_Bucketed, Stream, stored_as="StreamBucket"):
     """Sorts each run of rows by itself. A mark is the run's position."""
 
     child: Stream

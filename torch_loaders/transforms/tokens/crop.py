@@ -38,8 +38,8 @@ class Crop(Stage):
             cropped[name] = ragged.spans(np.where(per_token, starts, 0), np.where(per_token, stops, ragged.lengths))
         return columns.updated(cropped, columns.dtypes)
 
-    def label(self) -> str:
+    def spec(self) -> str:
         return f"crop({self.length}, seed={self.seed})"
 
     def order(self) -> str:
-        return self.label()
+        return self.spec()

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...core.column import Column
-from ...core.columns import Columns
+from ...core.columns import Columns, Reader
+from ...core.counts import Counts, Place
 from ...core.errors import RowError, check_choice
-from ...core.indexed import Indexed, Reader
+from ...core.indexed import Indexed
 from ...core.mapped import describe_row, raise_at
 from ...core.node import Node, lazy
 from ...core.permutation import hash_rows
@@ -43,9 +43,12 @@ class _Fitted(Packed):
     def __init__(self, child: Node, row_length: int, boundaries: bool, overflow: str) -> None:
         super().__init__(child, row_length, boundaries, may_pad=True)
         self.overflow = overflow
-        self.counts = Counter[str]()
+        self.counts = Counts()
 
-    def label(self) -> str:
+    def counters(self) -> Sequence[Counts]:
+        return [self.counts]
+
+    def spec(self) -> str:
         options = ", boundaries=False" * (not self.boundaries)
         options += f", overflow={self.overflow!r}" * (self.overflow != "split")
         return f"pack({self.row_length}, method='fit'{options})"
@@ -54,8 +57,8 @@ class _Fitted(Packed):
         truncate = ", overflow='truncate'" * (self.overflow == "truncate")
         return f"pack({self.row_length}, method='fit'{truncate})"
 
-    def fitted(self, lengths: Array) -> tuple[Pieces, Counter[str]]:
-        """The plan for documents of these lengths, and what it cuts."""
+    def fitted(self, lengths: Array, place: Place | None = None) -> Pieces:
+        """The plan for documents of these lengths. What it cuts is counted."""
         longer = np.flatnonzero(lengths > self.row_length)
         if len(longer) and self.overflow == "raise":
             raise RowError(
@@ -67,18 +70,19 @@ class _Fitted(Packed):
         if self.overflow == "truncate":
             lost = int((lengths[longer] - self.row_length).sum())
             cuts = {"truncated_documents": len(longer), "truncated_tokens": lost}
-        return plan_fit(lengths, self.row_length, self.overflow == "truncate"), Counter(cuts)
+        for kind, count in cuts.items():
+            self.counts.add(kind, count, place)
+        return plan_fit(lengths, self.row_length, self.overflow == "truncate")
 
 
-class Fit(_Fitted, IndexedPacked):
+class Fit(_Fitted, IndexedPacked, stored_as="Fit"):
     @lazy
     def whole_plan(self) -> Pieces:
         lengths = all_lengths(self.child, self.names[:1])
         try:
-            pieces, self.counts = self.fitted(lengths)
+            return self.fitted(lengths, ("documents", len(lengths)))
         except RowError as error:
             raise self.child.fault(error, np.arange(len(lengths)), 0) from None
-        return pieces
 
     def probed_rows(self) -> Array:
         """From all over the data, so that a `loss_mask` that only some files have is an error, and is not dropped."""
@@ -100,7 +104,7 @@ class Fit(_Fitted, IndexedPacked):
         return self.finishing(plan_pieces(self.child, pieces, epoch, self.names), pieces)
 
 
-class StreamFit(_Fitted, Stream):
+class StreamFit(_Fitted, Stream, stored_as="StreamFit"):
     """Fits each run of documents by itself. A mark is the run's position, and the columns."""
 
     child: Stream
@@ -112,10 +116,9 @@ class StreamFit(_Fitted, Stream):
             try:
                 names = names or per_token_names(documents, self.boundaries)
                 raggeds = per_token_columns(documents, names)
-                pieces, cuts = self.fitted(raggeds[names[0]].lengths)
+                pieces = self.fitted(raggeds[names[0]].lengths)
             except RowError as error:
                 raise_at(error, describe_row(documents, error.index), self)
-            self.counts.update(cuts)
             documents, count = documents.keep(names), len(pieces.offsets) - 1
             for first in range(0, count, step):
                 some = _some_rows(pieces, np.arange(first, min(first + step, count)))

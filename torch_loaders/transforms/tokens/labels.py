@@ -51,7 +51,7 @@ class WithLabels(Stage):
             valid = np.array(valid)
         return ignore_rows(labelled, ~valid) if isinstance(valid, np.ndarray) and valid.dtype == bool else labelled
 
-    def label(self) -> str:
+    def spec(self) -> str:
         return "with_labels()"
 
     def traits(self, upstream: Traits) -> Traits:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ...core.column import Column
-from ...core.columns import Columns
+from ...core.columns import Columns, Reader
 from ...core.errors import DataError, RowError, check_choice
-from ...core.indexed import Indexed, Reader
+from ...core.indexed import Indexed
 from ...core.mapped import as_stream, describe_row, raise_at
 from ...core.node import Node, lazy
 from ...core.permutation import hash_rows
@@ -40,14 +40,14 @@ def pack(node: Node, length: int, method: str, boundaries: bool | None, drop_las
 
 
 class _Concatenated(Packed):
-    def label(self) -> str:
+    def spec(self) -> str:
         return f"pack({self.row_length}{', boundaries=True' * self.boundaries}{', drop_last=False' * self.may_pad})"
 
     def order(self) -> str:
         return f"pack({self.row_length}{', drop_last=False' * self.may_pad})"
 
 
-class Pack(_Concatenated, IndexedPacked):
+class Pack(_Concatenated, IndexedPacked, stored_as="Pack"):
     """Row j is tokens `j * length` to `(j + 1) * length`."""
 
     @lazy
@@ -70,7 +70,7 @@ class Pack(_Concatenated, IndexedPacked):
         return self.finishing(read_joined, self.pieces(rows, epoch) if self.boundaries else None)
 
 
-class StreamPack(_Concatenated, Stream):
+class StreamPack(_Concatenated, Stream, stored_as="StreamPack"):
     """A mark is the position of the document in which a row starts, its tokens already used, and the columns."""
 
     child: Stream

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ...core.column import Column, is_sequence, to_values
-from ...core.columns import Columns
+from ...core.columns import Columns, Reader
 from ...core.errors import RowError, check_int
-from ...core.indexed import Indexed, Reader, Span, check_aligned
+from ...core.indexed import Indexed, Span, check_aligned
 from ...core.node import Node, lazy
 from ...core.ragged import Array, Ragged, offsets_of
 from ...core.tape import Pieces
@@ -53,7 +53,7 @@ class Packed(Node):
         self.child, self.row_length = child, check_int("length", row_length, 1)
         self.boundaries, self.may_pad = boundaries, may_pad
         self.traits = child.traits.but(
-            sources=1, drops="pack() keeps only the columns that have one value for each token"
+            sources=1, sized=False, drops="pack() keeps only the columns that have one value for each token"
         )
 
     def finish(self, joined: Columns, piece_lengths: Array, piece_offsets: Array) -> Columns:

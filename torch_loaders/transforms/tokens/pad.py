@@ -35,8 +35,8 @@ class Pad(Stage):
         names = self.names or [token_column(columns), *sequence_names(columns)]
         return pad_columns(columns, dict.fromkeys(names, self.length), self.upstream.pad_id, self.values)
 
-    def label(self) -> str:
+    def spec(self) -> str:
         return f"pad({self.length})"
 
     def key(self) -> Any:
-        return self.label(), self.values, self.names
+        return self.spec(), self.values, self.names

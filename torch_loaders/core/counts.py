@@ -1,0 +1,37 @@
+"""`Counts`: what a step has dropped, cut or repaired."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+_PAGE = 4096
+Place = tuple[str, int]
+"""Where something happened, such as a file and a line."""
+
+
+class Counts(Counter[str]):
+    """Totals by kind. What happens at a known place counts once, however often that place is read.
+
+    A worker process sets `journal` to a list and sends its entries to the parent, which passes each to `add`.
+    """
+
+    def __init__(self, *totals: Any) -> None:
+        super().__init__(*totals)
+        self.journal: list[tuple[str, int, Place | None]] | None = None
+        self._seen: dict[tuple[str, str, int], int] = {}  # one bit a place
+
+    def add(self, kind: str, count: int = 1, place: Place | None = None) -> bool:
+        """Count, and say whether it was news."""
+        if not count:
+            return False
+        if place is not None:
+            page, bit = (kind, place[0], place[1] // _PAGE), 1 << place[1] % _PAGE
+            if (seen := self._seen.get(page, 0)) & bit:
+                return False
+            self._seen[page] = seen | bit
+        self.setdefault(kind, 0)  # `__missing__` is Python code, inside which another thread could run
+        self[kind] += count
+        if self.journal is not None:
+            self.journal.append((kind, count, place))
+        return True
