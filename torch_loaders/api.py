@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset
 
 from .cache.load import Fetched, Saved
 from .cache.saved_folder import saved_folder
-from .core.batches import is_tensor
+from .core.column import is_tensor
 from .core.errors import check_choice, check_int, import_extra
 from .core.indexed import Indexed
 from .core.node import Node

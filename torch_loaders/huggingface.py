@@ -20,6 +20,7 @@ from .frameworks.arrays import to_tensors
 from .frameworks.loader import Loader
 from .pipe import Pipe
 from .transforms.batch import make_batches
+from .transforms.tokens.padding import Padding
 
 _transformers: Any = import_extra("transformers", "huggingface")
 
@@ -116,7 +117,7 @@ class TrainerMixin:
             )
         collator = self.data_collator
         if collator is _transformers.default_data_collator:
-            self.data_collator = _PadToLongest(node.pad_id)
+            self.data_collator = _PadToLongest(Padding(node))
         try:
             return super()._get_dataloader(Subset(dataset, range(len(dataset))), *args, **kwargs)  # type: ignore[misc]
         finally:
@@ -137,11 +138,11 @@ class _ModelInputs:
 
 
 class _PadToLongest:
-    def __init__(self, pad_id: int | None) -> None:
-        self.pad_id = pad_id
+    def __init__(self, padding: Padding) -> None:
+        self.padding = padding
 
     def __call__(self, rows: list[Any]) -> Any:
-        (batch,) = make_batches(Columns.from_rows(rows), [0, len(rows)], pad=True, pad_id=self.pad_id)
+        (batch,) = make_batches(Columns.from_rows(rows), [0, len(rows)], self.padding)
         return to_tensors(_ModelInputs(None)(batch))
 
 

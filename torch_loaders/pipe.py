@@ -49,9 +49,9 @@ from .transforms.split import split
 from .transforms.tokens import pack
 from .transforms.tokens.bucket import bucket
 from .transforms.tokens.crop import Crop
+from .transforms.tokens.decoder_inputs import DecoderInputs
 from .transforms.tokens.labels import WithLabels
 from .transforms.tokens.pad import Pad
-from .transforms.tokens.seq2seq import DecoderInputs
 from .workers.info import current_worker, topology_for_workers
 from .workers.parallel_map import parallel_map
 from .workers.prefetching import prefetch
@@ -146,9 +146,9 @@ class Pipe(IterableDataset[Any]):
         """Turn conversations into `input_ids`, by the chat template, and a `loss_mask` of the assistant's turns."""
         return self._staged(TokenizeChat(tokenizer, column, max_length, keep, chat_template))
 
-    def crop(self, length: int, seed: int = 0) -> Pipe:
+    def crop(self, length: int, seed: int = 0, *, columns: Sequence[str] | None = None) -> Pipe:
         """Cut each longer row to a random window, the same in all per-token columns and new in each epoch."""
-        return self._staged(Crop(length, seed))
+        return self._staged(Crop(length, seed, columns))
 
     def pad(
         self, length: int, values: float | Mapping[str, float] | None = None, *, columns: Sequence[str] | None = None
@@ -160,9 +160,9 @@ class Pipe(IterableDataset[Any]):
         """
         return self._staged(Pad(length, values, columns))
 
-    def with_labels(self) -> Pipe:
+    def with_labels(self, *, columns: Sequence[str] | None = None) -> Pipe:
         """Add unshifted `labels`: -100 on padding, where `loss_mask` is 0, on rows not `valid`, at segment starts."""
-        return self._staged(WithLabels())
+        return self._staged(WithLabels(columns))
 
     def with_decoder_inputs(self, start_id: int, pad_id: int | None = None) -> Pipe:
         """Add `decoder_input_ids`, the `labels` moved right behind `start_id`, and `decoder_attention_mask`."""
@@ -191,7 +191,7 @@ class Pipe(IterableDataset[Any]):
         node = self._node_for_transform()[0].current(relist=True)
         save(node, directory, epoch=self.epoch, overwrite=overwrite, workers=workers, storage_options=storage_options)
 
-    def shuffle(self, *, seed: int = 0, buffer: int | None = None, window: int | None = None) -> Pipe:
+    def shuffle(self, seed: int = 0, *, buffer: int | None = None, window: int | None = None) -> Pipe:
         """A new order in each epoch.
 
         An indexed pipe is permuted whole; with `window`, that many rows at a time, which keeps reads local. A stream
@@ -223,6 +223,7 @@ class Pipe(IterableDataset[Any]):
         boundaries: bool | None = None,
         drop_last: bool = True,
         overflow: str = "split",
+        columns: Sequence[str] | None = None,
     ) -> Pipe:
         """Rows of exactly `length` tokens, in every per-token column; other columns are dropped.
 
@@ -231,11 +232,11 @@ class Pipe(IterableDataset[Any]):
         an error (`"raise"`), as `overflow` says, and counted in `counts`.
         `boundaries`, on by default for `"fit"`, adds `position_ids` and `segment_ids` (from 1; 0 is padding).
         """
-        return self._then(pack.pack, length, method, boundaries, drop_last, overflow)
+        return self._then(pack.pack, length, method, boundaries, drop_last, overflow, columns)
 
-    def bucket(self, max_tokens: int) -> Pipe:
+    def bucket(self, max_tokens: int, *, columns: Sequence[str] | None = None) -> Pipe:
         """Padded batches of rows of similar lengths, each of at most `max_tokens`. Shuffle and shard after it."""
-        return self._then(bucket, max_tokens)
+        return self._then(bucket, max_tokens, columns)
 
     def split(self, *, seed: int = 0, **fractions: float) -> dict[str, Pipe]:
         """Parts that never overlap and together hold every row, in its order: `split(train=0.9, validation=0.1)`."""
@@ -260,9 +261,11 @@ class Pipe(IterableDataset[Any]):
             check_not_divided(self._feed.node)
         return self._then(shard.shard, rank, world_size, tail, by, topology)
 
-    def batch(self, size: int, drop_last: bool = False, *, pad: str | None = None) -> Pipe:
+    def batch(
+        self, size: int, drop_last: bool = False, *, pad: str | None = None, columns: Sequence[str] | None = None
+    ) -> Pipe:
         """Dicts of arrays with a leading axis of `size` rows. Rows of unequal length need `pad="longest"`."""
-        return self._then(batch.batch, size, drop_last, pad)
+        return self._then(batch.batch, size, drop_last, pad, columns)
 
     def collate(self, fn: Callable[[list[Any]], Any]) -> Pipe:
         """Make each batch by calling `fn` on its list of rows."""

@@ -26,7 +26,6 @@ def test_a_cache_keeps_its_key(name, tmp_path):
     assert built(name, tmp_path) == stored("keys")[name] != []
 
 
-@pytest.mark.xfail(strict=False, reason="these steps still have the keys of 0.1.0")
 @pytest.mark.parametrize("name", keys.RETIRED)
 def test_a_cache_that_may_be_wrong_is_built_again(name, tmp_path):
     parts = built(name, tmp_path)

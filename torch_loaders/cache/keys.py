@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from ..core.batches import is_tensor
+from ..core.column import is_tensor
 from ..core.node import Node
+from ..core.user_code import is_installed, is_library_file, names_used
 from ..io.source_file import SourceFile
 from .released_keys import KEYED_VERSION, released_digest
 
@@ -28,7 +29,6 @@ _DEEPEST = 64
 _IMMUTABLE_TYPE = 1 << 8
 _SLAB = 1 << 24
 _VIEWS: tuple[Any, ...] = (type({}.keys()), type({}.values()), type({}.items()))
-_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 
 class Fingerprint(NamedTuple):
@@ -131,28 +131,10 @@ def _array_parts(array: np.ndarray[Any, Any]) -> list[Any]:
     return [str(array.dtype), array.shape, hasher.digest()]
 
 
-def _is_installed(module_name: str | None) -> bool:
-    """Whether a module is a library, known by its version, or the user's own, known by its code."""
-    name = module_name or "__main__"
-    if name.partition(".")[0] in (*sys.stdlib_module_names, "torch_loaders"):
-        return True
-    is_script = name in ("__main__", "__mp_main__")
-    return not is_script and _is_library_file(getattr(sys.modules.get(name), "__file__", None))
-
-
-def _is_library_file(path: str | None) -> bool:
-    return path is not None and not _PACKAGE_FOLDERS.isdisjoint(path.split(os.sep))
-
-
 def _version(module_name: str) -> str:
     if module_name.partition(".")[0] == "torch_loaders":
         return KEYED_VERSION
     return str(vars(sys.modules.get(module_name.partition(".")[0], sys)).get("__version__", ""))
-
-
-def _names_used(code: types.CodeType) -> list[str]:
-    inner = [name for const in code.co_consts if isinstance(const, types.CodeType) for name in _names_used(const)]
-    return list(dict.fromkeys([*code.co_names, *inner]))
 
 
 def _function_parts(fn: types.FunctionType) -> list[Any]:
@@ -164,15 +146,15 @@ def _function_parts(fn: types.FunctionType) -> list[Any]:
             captured.append(None)
     parts = [fn.__code__, fn.__defaults__, fn.__kwdefaults__, captured]
     module = fn.__globals__.get("__name__") or "__main__"
-    if _is_installed(module):
+    if is_installed(module):
         return [*parts, module, _version(module)]
-    names = _names_used(fn.__code__)
+    names = names_used(fn.__code__)
     used = [fn.__globals__[name] for name in names if name in fn.__globals__]
     # `helpers.clean(row)` names a module and one of its attributes separately.
     modules = [value for value in [*used, *captured] if isinstance(value, types.ModuleType)]
     attributes: list[Any] = []
     for module in modules:
-        if not _is_installed(module.__name__):
+        if not is_installed(module.__name__):
             found = [vars(module)[name] for name in names if name in vars(module)]
             modules += [value for value in found if isinstance(value, types.ModuleType) and value not in modules]
             attributes += found
@@ -203,7 +185,7 @@ def _source_of(name: str, package: str | None) -> bytes:
         for part in inner:  # not `find_spec(name)`, which would import the packages above it
             folders = spec and spec.submodule_search_locations
             spec = importlib.machinery.PathFinder.find_spec(part, list(folders)) if folders else None
-        return Path(spec.origin).read_bytes() if spec and spec.origin and not _is_library_file(spec.origin) else b""
+        return Path(spec.origin).read_bytes() if spec and spec.origin and not is_library_file(spec.origin) else b""
     except (ImportError, ValueError, OSError):
         return b""
 
@@ -211,7 +193,7 @@ def _source_of(name: str, package: str | None) -> bytes:
 def _class_parts(kind: type) -> list[Any]:
     # A class that was made at run time may claim any module.
     is_there = hasattr(sys.modules.get(kind.__module__), kind.__qualname__.partition(".")[0])
-    if _is_installed(kind.__module__) and (is_there or kind.__flags__ & _IMMUTABLE_TYPE):
+    if is_installed(kind.__module__) and (is_there or kind.__flags__ & _IMMUTABLE_TYPE):
         return [kind.__module__, kind.__qualname__, _version(kind.__module__)]
     members = {
         name: member

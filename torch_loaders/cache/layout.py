@@ -16,6 +16,7 @@ from ..core.ragged import Array, Ragged, offsets_of
 from .values import dump_value, load_value
 
 CACHE_FORMAT = 1
+SAVED_FORMAT = 2  # format 1 had the same parts, and no roles in its manifest
 LINE, FILE = "<line>", "<file>"
 """Columns that say where each row came from: its line, and an index into the part's list of files."""
 

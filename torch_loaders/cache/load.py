@@ -15,6 +15,7 @@ from ..core.columns import Reader
 from ..core.errors import DataError
 from ..core.node import lazy
 from ..core.ragged import Array
+from ..core.role import Role
 from ..io.source_file import SourceFile
 from .checked_json import write_sealed
 from .downloads import damaged
@@ -62,6 +63,10 @@ class Saved(Parts, stored_as="Saved"):
     @property
     def pad_id(self) -> int | None:
         return self.manifest["pad_id"]
+
+    def declared(self, name: str, guess: bool) -> Role | None:
+        manifest = self.manifest if guess else self.opened or {}
+        return Role(*fields) if (fields := manifest.get("roles", {}).get(name)) else None
 
     def part_file(self, record: Record) -> SourceFile:
         file = self.folder.file(record["name"])

@@ -11,9 +11,10 @@ import pyarrow as pa
 from ..core.column import Column
 from ..core.columns import Columns, Reader
 from ..core.errors import RowError
-from ..core.indexed import Indexed, Span, check_aligned, merge_readers
+from ..core.indexed import Indexed, Span, merge_readers
 from ..core.node import Node, Traits, lazy
 from ..core.ragged import Array, groups
+from ..core.role import Role, check_aligned
 from ..core.tape import Tape, cut_offsets
 from .layout import FILE, LINE, Record
 from .segments import Segments
@@ -40,7 +41,7 @@ class Parts(Indexed):
     def length(self) -> int:
         return int(self.segments.rows[-1])
 
-    def stored_names(self) -> Sequence[str]:
+    def column_names(self) -> Sequence[str]:
         return self.segments.names
 
     def _extents(self, rows: Array, name: str) -> tuple[Array, Array, Array]:
@@ -165,6 +166,9 @@ class OnePart(Indexed, stored_as="OnePart"):
     @property
     def pad_id(self) -> int | None:
         return self.whole.pad_id
+
+    def declared(self, name: str, guess: bool) -> Role | None:
+        return self.whole.declared(name, guess)
 
     def plan(self, rows: Array, epoch: int) -> Reader:
         return self.whole.plan(rows + self.start, epoch)

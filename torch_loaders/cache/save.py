@@ -8,6 +8,7 @@ from typing import Any
 from ..core.errors import DataError
 from ..core.node import Node
 from ..transforms.rules import check_finite, unsharded
+from ..transforms.tokens.padding import pad_id_of
 from .build import PartMaker, build_threads, step_labels
 from .folder import run_all
 from .layout import Record
@@ -44,9 +45,25 @@ def save(
         manifest = {
             "steps": step_labels(node),
             "pad_id": node.pad_id,
+            "roles": _declared_roles(node, records),
             "parts": records,
         }
         folder.finish(scratch, manifest)
+
+
+def _declared_roles(node: Node, records: list[Record]) -> dict[str, list[Any]]:
+    """The roles that steps gave, which the rows alone may no longer show. The rule finds the others again."""
+    names = {
+        name: None
+        for record in records
+        for name, layout in record["columns"].items()
+        if layout[0] in ("sequence", "value")
+    }
+    roles = {name: role for name in names if (role := node.declared(name, guess=True))}
+    return {
+        name: [role.kind, role.group, pad_id_of(role, node) if role.kind == "tokens" else None]
+        for name, role in roles.items()
+    }
 
 
 def _holds(folder: SavedFolder, node: Node) -> bool:

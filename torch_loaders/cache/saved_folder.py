@@ -19,7 +19,7 @@ from ..io.paths import check_paths, is_url
 from ..io.source_file import SourceFile
 from .checked_json import seal, unseal
 from .folder import writing
-from .layout import CACHE_FORMAT
+from .layout import SAVED_FORMAT
 
 MANIFEST = "torch_loaders.json"
 _PART = re.compile(r"part-\d{5,}-[0-9a-f]{16}\.arrow")
@@ -59,9 +59,10 @@ class SavedFolder:
         manifest: dict[str, Any] | None = unseal(file.read_range(0, file.size))
         if manifest is None:
             raise DataError(f"{file.path}: the file is damaged or was edited: copy or save the folder again")
-        if manifest["format"] != CACHE_FORMAT:
+        if manifest["format"] not in (1, SAVED_FORMAT):
             raise DataError(
-                f"{file.path}: it has format {manifest['format']!r}, and this release reads {CACHE_FORMAT}: upgrade it"
+                f"{file.path}: it has format {manifest['format']!r}, and this release reads up to {SAVED_FORMAT}: "
+                "upgrade it"
             )
         if not all(_PART.fullmatch(record["name"]) for record in manifest["parts"]):
             raise DataError(f"{file.path}: it lists a part that save() cannot have written")
@@ -107,7 +108,7 @@ class SavedFolder:
     def finish(self, scratch: Path, manifest: dict[str, Any]) -> None:
         """Write the manifest, then remove the parts that an earlier save left and that it does not list."""
         with self.draft(scratch) as draft:
-            draft.write_bytes(seal({"format": CACHE_FORMAT, **manifest}))
+            draft.write_bytes(seal({"format": SAVED_FORMAT, **manifest}))
             self.move_in(draft, MANIFEST)
         listed = {record["name"] for record in manifest["parts"]}
         self.remove([name for name in self.sizes() if _PART.fullmatch(name) and name not in listed])

@@ -18,8 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.batches import is_tensor
-from ..core.column import MISSING
+from ..core.column import MISSING, is_tensor
 
 _FROM_TEXT: dict[str, Callable[[str], Any]] = {
     "date": datetime.date.fromisoformat,

@@ -3,30 +3,21 @@
 from __future__ import annotations
 
 import sys
-from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from .column import MISSING, Column, is_sequence, numbers_to_array, to_column, to_values
+from .column import MISSING, Column, is_sequence, is_tensor, numbers_to_array, rebuild_tuple, to_column, to_values
 from .columns import Columns
 from .errors import RowError
-
-
-def is_tensor(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
-
-
-def rebuild_tuple(like: tuple[Any, ...], values: list[Any]) -> Any:
-    return type(like)(*values) if hasattr(like, "_fields") else tuple(values)
 
 
 def unequal_rows(name: str, shapes: list[tuple[int, ...]]) -> RowError:
     odd = next(row for row, shape in enumerate(shapes) if shape != shapes[0])
     return RowError(
         f"{name} has shape {tuple(shapes[odd])} in this row but {tuple(shapes[0])} in the batch's first; "
-        'use batch(size, pad="longest"), or pad(), pack() or collate()',
+        'use batch(size, pad="longest"), with columns= if it leaves this one out, or pad(), pack() or collate()',
         odd,
     )
 
@@ -75,21 +66,3 @@ def batch_to_rows(batch: Any) -> list[Any]:
         like = batch if isinstance(batch, tuple) else ()
         return [rebuild_tuple(like, list(row)) for row in zip(*map(batch_to_rows, batch), strict=True)]
     return to_values(batch) if isinstance(batch, np.ndarray) else list(batch)
-
-
-def copy_row(value: Any) -> Any:
-    """A copy of the containers and arrays in a row, which its maker may keep or fill again."""
-    kind = type(value)
-    if kind is dict:
-        return {key: copy_row(field) for key, field in value.items()}
-    if kind is OrderedDict or kind is defaultdict:
-        clone = value.copy()
-        clone.update(copy_row(dict(value)))
-        return clone
-    if kind is list:
-        return value.copy() if value and type(value[0]) in (int, float, str) else [copy_row(field) for field in value]
-    if kind is tuple:
-        return tuple(map(copy_row, value))
-    if isinstance(value, np.ndarray):
-        return np.array(value)
-    return value.clone() if is_tensor(value) else value

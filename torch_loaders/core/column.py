@@ -6,7 +6,10 @@ Packing values into a column loses nothing: a row reads back the same whichever 
 from __future__ import annotations
 
 import contextlib
+import copy
 import enum
+import sys
+from collections import UserDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +32,8 @@ _NATIVE = {int: np.dtype(np.int64), float: np.dtype(np.float64), bool: np.dtype(
 _NATIVE_DTYPES = frozenset(_NATIVE.values())
 _NUMBERS = (int, float, np.number, np.bool_)
 NUMERIC_KINDS = "biufc"
+
+IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 def numbers_to_array(values: list[Any]) -> Array | list[Any]:
@@ -116,6 +121,12 @@ def to_ragged(column: Column, name: str) -> Ragged:
             found = "nothing" if value is MISSING else f"{value!r:.60}"
             raise RowError(f"column {name!r} must hold a list of numbers, found {found}", index)
         arrays.append(np.asarray(array))
+        if arrays[-1].shape[1:] != arrays[0].shape[1:] and arrays[-1].size and arrays[0].size:
+            raise RowError(
+                f"column {name!r} has shape {arrays[-1].shape} here and {arrays[0].shape} in another row, "
+                "but only the first axis may vary: transpose it in a map(), or use collate()",
+                index,
+            )
     return Ragged.from_arrays(arrays)
 
 
@@ -140,7 +151,9 @@ def slice_column(column: Column, start: int, stop: int) -> Column:
 
 def take_column(column: Column, rows: Array) -> Column:
     if isinstance(column, list):
-        return [column[row] for row in rows.tolist()]
+        numbers = rows.tolist()
+        taken = [column[row] for row in numbers]
+        return taken if len(set(numbers)) == len(numbers) else copy_row(taken)  # no two rows share an object
     return column.take(rows) if isinstance(column, Ragged) else column[rows]
 
 
@@ -155,3 +168,32 @@ def join_columns(columns: Sequence[Any]) -> Array | Ragged | None:
         return None
     lengths = np.concatenate([ragged.lengths for ragged in raggeds])
     return Ragged(np.concatenate([ragged.values for ragged in raggeds]), offsets_of(lengths))
+
+
+def is_tensor(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def copy_row(value: Any) -> Any:
+    """A copy of the containers and arrays in a row, which its maker may keep or fill again."""
+    kind = type(value)
+    if kind in IMMUTABLE:
+        return value
+    if kind is dict:
+        return {key: copy_row(field) for key, field in value.items()}
+    if isinstance(value, np.ndarray):
+        return np.array(value)
+    if kind is list:
+        return value.copy() if IMMUTABLE.issuperset(map(type, value)) else list(map(copy_row, value))
+    if isinstance(value, tuple):
+        return rebuild_tuple(value, list(map(copy_row, value))) if kind is tuple or hasattr(value, "_fields") else value
+    if isinstance(value, dict | UserDict):
+        clone = copy.copy(value)
+        for key, field in value.items():
+            clone[key] = copy_row(field)
+        return clone
+    return value.clone() if is_tensor(value) else value.copy() if kind in (set, bytearray) else value
+
+
+def rebuild_tuple(like: tuple[Any, ...], values: list[Any]) -> Any:
+    return type(like)(*values) if hasattr(like, "_fields") else tuple(values)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .columns import Columns, Reader
 from .errors import DataError, RowError, check_int
-from .node import Node, lazy
+from .node import Node, lazy, names_of_children
 from .pace import READ_BYTES, Pacer
 from .permutation import derive, hash_rows
 from .ragged import Array, offsets_of
+from .role import check_none_left_out, ragged_beside
 from .tape import BlockTape, Tape
 
 ENDLESS = 2**62
@@ -72,6 +73,11 @@ class Indexed(Node):
         spans = self.trace(row, epoch)
         return f"{spans[0] if spans else f'row {row}'}" + (f" and {len(spans) - 1} more rows" if spans[1:] else "")
 
+    def lap_rows(self) -> int:
+        """The length, or for an endless node that of the longest input which it repeats."""
+        inputs = [child for child in self.children if isinstance(child, Indexed)]
+        return max((child.lap_rows() for child in inputs), default=0) if self.traits.endless else self.length
+
     def fault(self, error: RowError, rows: Array, epoch: int) -> DataError:
         return DataError(f"{self.describe(int(rows[error.index]), epoch)}: {error}")
 
@@ -107,14 +113,15 @@ class Indexed(Node):
         def read(start: int, stop: int) -> Columns:
             columns = read_rows(start, stop)
             try:
-                whole = {name: columns.ragged(name) for name in names}
-                check_aligned({name: ragged.lengths for name, ragged in whole.items()})
+                whole = ragged_beside(columns, names)
+                if self.column_names() is None:
+                    check_none_left_out(columns, names)
                 if (short := np.flatnonzero(whole[names[0]].lengths < stops[start:stop])).size:
                     raise RowError("the row is shorter than when pack() measured it: add .cache()", int(short[0]))
             except RowError as error:
                 raise self.fault(error, rows[start:stop], epoch) from None
             spans = {name: ragged.spans(starts[start:stop], stops[start:stop]) for name, ragged in whole.items()}
-            return Columns(dict(spans), stop - start, columns.keep(names).dtypes)
+            return Columns(dict(spans), stop - start, {n: columns.dtypes[n] for n in names if n in columns.dtypes})
 
         return read
 
@@ -126,10 +133,6 @@ class Indexed(Node):
             tape = self.make_tape(*key)
             self._tapes = dict([*tapes.items(), (key, tape)][-2:])  # two, for a batch that straddles an epoch's end
         return tape
-
-    def stored_names(self) -> Collection[str]:
-        """Columns that some row is known to have, without reading any."""
-        return ()
 
     def total_tokens(self, names: Sequence[str]) -> int:
         """The length of the tape, which is the same in every epoch if `traits.same_rows`."""
@@ -181,19 +184,6 @@ class Indexed(Node):
             done, planned = done + len(block), min(16 * planned, most_planned)
 
 
-def check_aligned(lengths: dict[str, Array]) -> None:
-    """Per-token columns must be as long as the first in every row."""
-    (first, expected), *others = lengths.items()
-    for name, found in others:
-        if (wrong := np.flatnonzero(found != expected)).size:
-            row = int(wrong[0])
-            raise RowError(
-                f"column {name!r} has {found[row]} values but {first!r} has {expected[row]}; "
-                "if it is not a per-token column, leave it out with select()",
-                row,
-            )
-
-
 class Route(NamedTuple):
     """Rows `where` of a request are `rows` of `node` in `epoch`."""
 
@@ -235,8 +225,7 @@ class Routed(Indexed):
                 sizes[route.where] = found
         return sizes
 
-    def stored_names(self) -> Collection[str]:
-        return {name for child in self.children if isinstance(child, Indexed) for name in child.stored_names()}
+    column_names = names_of_children
 
     def trace(self, row: int, epoch: int) -> list[Span]:
         (route,) = (route for route in self.routes(np.array([row]), epoch) if len(route.rows))

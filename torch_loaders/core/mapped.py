@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from .batches import batch_to_columns, stack
 from .column import to_values
-from .columns import Columns, Origin, Reader
+from .columns import ITEM, Columns, Origin, Reader
 from .counts import Counts
 from .errors import DataError, MissingColumn, RowError, UserFailure, annotate
+from .fillers import fillers_of, without_loss
 from .indexed import Indexed, Span
-from .node import Node
+from .node import Node, names_of_children
 from .pace import Pacer
 from .permutation import derive, hash_rows
 from .ragged import Array, Ragged
+from .role import SUPERVISION, Role
+from .roles import Roles
 from .stage import Stage
 from .stream import Chunk, Context, Position, Stream, paced
 from .tape import Tape
@@ -58,17 +61,38 @@ class _Staged(Node):
 
     def run(self, columns: Columns, keys: Array | None) -> Columns:
         if self.stage.sees_batches or not self.child.traits.batched:
-            return self.stage(columns, keys)
+            return self._run_stage(columns, keys)
         batches = []
         for index, batch in enumerate(columns.rows()):
             try:
                 rows = batch_to_columns(batch)
-                rows = self.stage(rows, None if keys is None else hash_rows(keys[index], np.arange(len(rows))))
+                rows = self._run_stage(rows, None if keys is None else hash_rows(keys[index], np.arange(len(rows))))
                 batches.append({name: _as_batch(rows, name) for name in rows})
             except (RowError, UserFailure) as error:
                 error.index = index
                 raise
         return Columns.of_items(batches)
+
+    def _run_stage(self, columns: Columns, keys: Array | None) -> Columns:
+        masked, whole = self.traits.tail == "mask", self.traits.batched and ITEM in columns
+        fillers = [fillers_of(each) for each in (columns.rows() if whole else [columns])] if masked else []
+        result = self.stage(columns, keys)
+        if len(result) != len(columns):
+            raise RowError(f"the step returned {len(result)} rows for {len(columns)}: use filter() or flat_map()")
+        if not masked:
+            return result
+        if not whole:
+            return without_loss(result, fillers[0], Roles(self))
+        return Columns.of_items([without_loss(*pair, Roles(self)) for pair in zip(result.rows(), fillers, strict=True)])
+
+    def declared(self, name: str, guess: bool) -> Role | None:
+        return self.stage.declared(name, self.child, guess)
+
+    def column_names(self) -> Collection[str] | None:
+        return self.stage.column_names(self.child)
+
+    def for_sample(self) -> Node:
+        return self.replaced(child=self.child.for_sample(), stage=self.stage.for_sample())
 
     def label(self) -> str:
         return self.stage.label()
@@ -150,21 +174,26 @@ class Mapped(_Staged, Indexed, stored_as="Mapped"):
         sources = [source for source in map(self.stage.source_of, names) if source is not None]
         return sources if len(sources) == len(names) else None
 
-    def stored_names(self) -> list[str]:
-        return [name for name in self.child.stored_names() if self.stage.source_of(name) == name]
+    def _reads_through(self, names: Sequence[str]) -> list[str] | None:
+        """`_sources`, unless the child would take labels or a mask that this stage drops for forgotten ones."""
+        return self._sources(names) if self._sources(SUPERVISION) or self.child.column_names() is not None else None
 
     def lengths(self, rows: Array, epoch: int, name: str) -> Array:
         sources = self._sources([name])
         return self.child.lengths(rows, epoch, sources[0]) if sources else super().lengths(rows, epoch, name)
 
     def plan_spans(self, rows: Array, starts: Array, stops: Array, epoch: int, names: Sequence[str]) -> Reader:
-        if (sources := self._sources(names)) is None:
+        if (sources := self._reads_through(names)) is None:
             return super().plan_spans(rows, starts, stops, epoch, names)
         read = self.child.plan_spans(rows, starts, stops, epoch, sources)
         return lambda start, stop: read(start, stop).renamed(dict(zip(names, sources, strict=True)))
 
     def make_tape(self, epoch: int, names: Sequence[str]) -> Tape:
-        return self.child.tape(epoch, names) if self._sources(names) == list(names) else super().make_tape(epoch, names)
+        return (
+            self.child.tape(epoch, names)
+            if self._reads_through(names) == list(names)
+            else super().make_tape(epoch, names)
+        )
 
 
 class MappedStream(_Staged, Stream, stored_as="MappedStream"):
@@ -211,6 +240,8 @@ class Scan(Stream, stored_as="Scan"):
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
         node, epoch, done = self.child.resumed(None, context.epoch), context.epoch, mark or 0
         rows = range(context.reader.number, node.length, context.reader.total)
+        if context.on_unshuffled and self.traits.endless:
+            context.on_unshuffled(self.child.lap_rows())
         describer = np.array(functools.partial(node.describe, epoch=epoch), object)
         for columns in node.scan(rows[done:], epoch):
             some = rows[done : done + len(columns)]
@@ -221,6 +252,8 @@ class Scan(Stream, stored_as="Scan"):
 
     def order(self) -> None:
         return None
+
+    column_names = names_of_children
 
     def partitions(self) -> list[Node]:
         return [self.replaced(child=part) for part in self.child.partitions()]

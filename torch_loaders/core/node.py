@@ -5,11 +5,12 @@ from __future__ import annotations
 import copy
 import dataclasses
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Generic, Self, TypeVar, overload
 
 from .counts import Counts
 from .errors import StateError
+from .role import Role
 
 T = TypeVar("T")
 
@@ -64,7 +65,6 @@ class Traits:
     on_device: bool = False  # reading moves arrays to an accelerator or into JAX, which a worker process must not do
     sized: bool = False  # `row_bytes` knows the size of some rows
     random_stages: int = 0  # keeps two random maps with one seed independent
-    labelled: bool = False  # `with_labels` made the `labels` column
     epochs: int = 1  # how many epochs of the source one pass uses
     drops: str = ""  # says which stage dropped columns, for the error when one is asked for
 
@@ -164,6 +164,18 @@ class Node(Step):
         """Where this step itself counts what it drops, cuts or repairs."""
         return ()
 
+    def declared(self, name: str, guess: bool) -> Role | None:
+        """The role that a step gave column `name`, or found it to have. Only with `guess` may this read rows."""
+        return next(filter(None, (child.declared(name, guess) for child in self.children)), None)
+
+    def column_names(self) -> Collection[str] | None:
+        """All columns that any row may have, if that is known without reading rows."""
+        return None
+
+    def for_sample(self) -> Node:
+        """A node with the same kind of rows, to look at a few: alike on all ranks, and of no effect on any pass."""
+        return self if self.stores_rows else self.with_children(lambda child: child.for_sample())
+
     @property
     def pad_id(self) -> int | None:
         """The pad id of the tokenizer upstream, if there is one."""
@@ -226,3 +238,9 @@ class Node(Step):
 def all_counters(node: Node) -> list[Counts]:
     """The counters of a whole tree, each once, in an order that a copy in another process shares."""
     return list({id(counts): counts for step in node.walk() for counts in step.counters()}.values())
+
+
+def names_of_children(node: Node) -> Collection[str] | None:
+    """`column_names` for a step that changes no column."""
+    each = [child.column_names() for child in node.children]
+    return None if None in each else list({name: None for names in each for name in names or ()})

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from .columns import Columns
 from .counts import Counts
 from .node import Node, Step, Traits
 from .ragged import Array
+from .role import Role
 
 
 class Stage(Step):
@@ -25,7 +27,7 @@ class Stage(Step):
         raise NotImplementedError
 
     def traits(self, upstream: Traits) -> Traits:
-        return upstream
+        return upstream if self.is_ours else upstream.but(user_code=True)
 
     def bind(self, upstream: Node) -> Stage:
         """This stage as it runs after `upstream`, from which it may learn the pad id."""
@@ -41,3 +43,15 @@ class Stage(Step):
     def source_of(self, name: str) -> str | None:
         """The input column of which output column `name` is an unchanged copy, if any. `pack` reads through it."""
         return None
+
+    def declared(self, name: str, upstream: Node, guess: bool) -> Role | None:
+        """The role of output column `name`, or None to leave it to the rule. See `Node.declared`."""
+        return upstream.declared(name, guess) if self.source_of(name) == name else None
+
+    def column_names(self, upstream: Node) -> Collection[str] | None:
+        """See `Node.column_names`."""
+        return None
+
+    def for_sample(self) -> Stage:
+        """See `Node.for_sample`."""
+        return self

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +37,7 @@ class Context:
     lane: Lane = dataclasses.field(default_factory=Lane)  # this DataLoader worker
     rank: Lane = dataclasses.field(default_factory=Lane)  # this rank, under `shard(by="file")`
     file_order: int | None = None  # the key that permutes the files, under `shuffle`
+    on_unshuffled: Callable[[int], None] | None = None  # told of a run of rows whose files `shuffle` cannot reorder
 
     @property
     def reader(self) -> Lane:

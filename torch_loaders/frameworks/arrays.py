@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..core.batches import rebuild_tuple
-from ..core.column import NUMERIC_KINDS
+from ..core.column import NUMERIC_KINDS, rebuild_tuple
 
 _ARRAYS = (np.ndarray, np.generic, torch.Tensor)
 

@@ -12,6 +12,7 @@ from ..core.errors import DataError
 from ..core.indexed import Indexed
 from ..core.mapped import Mapped
 from ..core.node import Node
+from ..core.role import TOKENS
 from ..core.stream import Stream
 from ..io.file_format import FileFormat
 from ..io.paths import is_url
@@ -24,7 +25,6 @@ from ..transforms.tokens.by_length import STREAM_RUN
 from ..transforms.tokens.fit import StreamFit
 from ..transforms.tokens.pack import Pack
 from ..transforms.tokens.packed_rows import IndexedPacked
-from ..transforms.tokens.padding import TOKENS
 from .tokens import tokenizers_in
 from .tree import knows_lengths
 

@@ -31,7 +31,6 @@ from ..transforms.tokens.bucket import Bucket
 from ..transforms.tokens.crop import Crop
 from ..transforms.tokens.packed_rows import IndexedPacked, Packed
 from ..transforms.tokens.pad import Pad
-from ..transforms.tokens.padding import token_column
 from ..transforms.zip import Zip
 from .tokens import rows_of, tokenizer_of, tokens_of
 from .tree import reshapes
@@ -153,7 +152,7 @@ class Tracer:
         keys = node.child.row_keys(np.array([item]), epoch, node.seed)
         keys = hash_rows(keys[0], np.arange(len(rows))) if node.child.traits.batched else keys
         columns = Columns.from_rows(read)
-        lengths = columns.ragged(token_column(columns)).lengths
+        lengths = columns.ragged(crop.grouping.required_groups(columns)[0].head).lengths
         starts = crop.window_starts(lengths, keys)
         stops = np.minimum(starts + crop.length, lengths)
         return list(map(narrowed, rows, starts.tolist(), stops.tolist()))

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ..core.batches import batch_to_rows, is_tensor
+from ..core.batches import batch_to_rows
+from ..core.column import is_tensor
 from ..core.node import Node
 from ..core.ragged import Array
+from ..core.role import TOKENS
 from ..tokenize.stage import TokenizerStage
-from ..transforms.tokens.padding import TOKENS
 
 
 def rows_of(item: Any, batched: bool) -> list[Any]:

@@ -10,13 +10,13 @@ from typing import Any
 from ..core.indexed import Indexed
 from ..core.mapped import Mapped
 from ..core.node import Node
+from ..core.role import TOKENS
 from ..core.state.feed import Feed, Start, in_turn
 from ..core.stream import Lane
 from ..transforms.mix.indexed import Mixed
 from ..transforms.tokens.crop import Crop
 from ..transforms.tokens.packed_rows import Packed
 from ..transforms.tokens.pad import Pad
-from ..transforms.tokens.padding import TOKENS
 
 
 def reshapes(node: Node) -> bool:

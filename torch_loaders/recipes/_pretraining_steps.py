@@ -167,7 +167,7 @@ class PaddedBatch(Batch, stored_as="PaddedBatch"):
     """Full batches only. Short rows are filled up to the batch's longest, with 0, or -1 for BERT's labels."""
 
     def __init__(self, child: Indexed, size: int) -> None:
-        super().__init__(child, size, drop_last=True, pad=False)
+        super().__init__(child, size, drop_last=True, pad=None)
 
     def batches(self, columns: Columns, bounds: list[int]) -> list[Any]:
         return list(_widened(columns, bounds))

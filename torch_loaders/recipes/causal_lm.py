@@ -21,7 +21,7 @@ from ..frameworks.jax.arrays import (
 from ..pipe import Pipe
 from ..transforms.rules import unsharded
 from ..transforms.shuffle import shuffle as shuffled
-from ..transforms.tokens.padding import token_column
+from ..transforms.tokens.groups import sequence_names
 
 __all__ = ["PrefetchDataloader", "PrefetchDataloaderThread", "PrefetchDataloaderTread", "make_batch"]
 
@@ -159,7 +159,7 @@ class _WithTokens(Stream, stored_as="_WithTokens"):
         found = position is not None
         for chunk in self.child.read(context, position):
             yield chunk
-            found = found or len(chunk.columns.ragged(token_column(chunk.columns)).values) > 0
+            found = found or any(len(chunk.columns.ragged(name).values) for name in sequence_names(chunk.columns)[:1])
         if not found:
             raise DataError("the dataset has no tokens: it is empty, or all its rows are")
 

@@ -8,8 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..core.batches import copy_row, is_tensor
-from ..core.column import NUMERIC_KINDS, Column, to_column
+from ..core.column import NUMERIC_KINDS, Column, copy_row, is_tensor, to_column
 from ..core.columns import Columns
 from ..core.errors import DataError
 from ..core.indexed import Span
@@ -71,6 +70,9 @@ class ArrayRows(InMemory, stored_as="ArrayRows"):
     @property
     def length(self) -> int:
         return len(next(iter(self.arrays.values())))
+
+    def column_names(self) -> list[str]:
+        return list(self.columns)
 
     def take(self, rows: Array, epoch: int) -> Columns:
         return Columns({name: _take(array, rows) for name, array in self.arrays.items()}, len(rows))

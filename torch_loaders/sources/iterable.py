@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ..core.batches import copy_row
+from ..core.column import copy_row
 from ..core.columns import Columns
 from ..core.errors import DataError, LoaderError, annotate
-from ..core.node import Traits, lazy
+from ..core.node import Node, Traits, lazy
 from ..core.pace import ROWS_AT_ONCE, Pacer
 from ..core.permutation import derive
 from ..core.stream import Chunk, Context, Stream, in_lists, keep_lane, make_origin
+from ..core.user_code import detached
 from ..transforms.map import name_of
 from ..workers.info import outside_worker
 
@@ -38,6 +39,9 @@ class IterableRows(Stream, stored_as="IterableRows"):
 
     def key(self) -> Any:
         return "from_iterable", self.source
+
+    def for_sample(self) -> Node:
+        return self.replaced(source=detached(self.source)) if callable(self.source) else self
 
     def _start(self) -> Iterator[Any]:
         if isinstance(self.source, Iterator):  # one of torchdata's nodes

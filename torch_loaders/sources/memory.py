@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from ..cache.values import dump_value
-from ..core.batches import copy_row
+from ..core.column import copy_row
 from ..core.columns import Columns
 from ..core.errors import DataError, annotate
 from ..core.indexed import Indexed

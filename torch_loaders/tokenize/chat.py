@@ -35,7 +35,7 @@ class TokenizeChat(TokenizerStage):
         if chat_template is not None and not isinstance(chat_template, str):
             raise TypeError(f"chat_template must be the text of a Jinja template, not {chat_template!r:.80}")
         self.chat_template = chat_template
-        super().__init__(tokenizer, column, max_length, keep, ["input_ids", "loss_mask"])
+        super().__init__(tokenizer, column, max_length, keep, [("input_ids", "tokens"), ("loss_mask", "loss_mask")])
 
     @lazy
     def template(self) -> str:

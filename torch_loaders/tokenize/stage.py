@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ import numpy as np
 from ..core.columns import Columns
 from ..core.counts import Counts
 from ..core.errors import check_int
-from ..core.node import Traits
+from ..core.node import Node, Traits
 from ..core.ragged import Ragged
+from ..core.role import Role
 from ..core.stage import Stage
 from .encoder import decode
 from .forking import process
@@ -33,14 +34,21 @@ class TokenizerStage(Stage):
     """Replaces text by ids, and drops the columns that are not in `keep`."""
 
     method = ""  # the name that the user calls
+    masked = False  # it follows shard(tail="mask"), whose column `valid` later labels need
 
     def __init__(
-        self, tokenizer: Any, column: str, max_length: int | None, keep: str | Iterable[str], outputs: list[str]
+        self,
+        tokenizer: Any,
+        column: str,
+        max_length: int | None,
+        keep: str | Iterable[str],
+        outputs: list[tuple[str, str]],
     ) -> None:
         self.column = check_name("column", column)
         self.max_length = None if max_length is None else check_int("max_length", max_length, 1)
         self.keep = tuple(check_name("keep", name) for name in ([keep] if isinstance(keep, str) else keep))
-        if clashes := [name for name in outputs if name in self.keep or outputs.count(name) > 1]:
+        self.outputs, names = dict(outputs), [name for name, _ in outputs]  # each one's kind of role; tokens first
+        if clashes := [name for name in names if name in self.keep or names.count(name) > 1]:
             raise ValueError(f"{self.method} writes {clashes[0]!r}, so no other column can have that name")
         self.tokenizer = source_of(tokenizer)
         self.counts: Counts = Counts()
@@ -58,17 +66,28 @@ class TokenizerStage(Stage):
 
     def traits(self, upstream: Traits) -> Traits:
         drops = f"{self.method} keeps only the columns named in its `keep` argument: add the column there"
-        return upstream.but(known_lengths=False, drops=drops, labelled=upstream.labelled and "labels" in self.keep)
+        return upstream.but(known_lengths=False, drops=drops)
 
     def source_of(self, name: str) -> str | None:
         return name if name in self.keep else None
+
+    def bind(self, upstream: Node) -> Stage:
+        return self.replaced(masked=True) if upstream.traits.tail == "mask" and not self.masked else self
+
+    def declared(self, name: str, upstream: Node, guess: bool) -> Role | None:
+        if (kind := self.outputs.get(name)) is None:
+            return super().declared(name, upstream, guess)
+        return Role(kind, name if kind == "targets" else next(iter(self.outputs)), self.tokenizer.pad_id)
+
+    def column_names(self, upstream: Node) -> Collection[str]:
+        return [*self.outputs, *self.keep]
 
     def _result(self, columns: Columns, made: Mapping[str, Ragged]) -> Columns:
         for name in self.keep:
             if name not in columns:
                 columns.require(name)
         tokens = Columns(dict(made), len(columns), dict.fromkeys(made, _INT64), columns.origin)
-        kept = columns.keep(self.keep)
+        kept = columns.keep([*self.keep, *(["valid"] if self.masked and "valid" in columns else [])])
         return tokens.updated(kept.stored, kept.dtypes)
 
     def _mended(self, text: str) -> str:

@@ -41,7 +41,8 @@ class Tokenize(TokenizerStage):
         self.pair = None if pair is None else check_name("pair", pair)
         self.target = None if target is None else check_name("target", target)
         self.backend = backend
-        outputs = [output] + ["token_type_ids"] * (pair is not None) + ["labels"] * (target is not None)
+        outputs = [(output, "tokens")] + [("token_type_ids", "per_token")] * (pair is not None)
+        outputs += [("labels", "targets")] * (target is not None)
         super().__init__(tokenizer, column, max_length, keep, outputs)
 
     @property

@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from ..core.batches import copy_row
+from ..core.column import copy_row
 from ..core.columns import Columns, Origin
 from ..core.errors import LoaderError, annotate, check_callable
 from ..core.mapped import as_stream
 from ..core.node import Node
 from ..core.pace import ROWS_AT_ONCE, Pacer
 from ..core.permutation import derive, hash_rows
+from ..core.role import Role
 from ..core.stream import Chunk, Context, Stream, in_lists
+from ..core.user_code import detached
 from .map import name_of
 from .rules import unsharded
 
@@ -72,3 +74,9 @@ class Apply(Stream, stored_as="Apply"):
 
     def key(self) -> Any:
         return "apply", self.fn
+
+    def declared(self, name: str, guess: bool) -> Role | None:
+        return None
+
+    def for_sample(self) -> Node:
+        return self.replaced(child=self.child.for_sample(), fn=detached(self.fn))

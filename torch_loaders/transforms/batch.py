@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -11,22 +11,29 @@ import numpy as np
 from ..core.batches import batch_to_rows, collate_items, stack, unequal_rows
 from ..core.column import MISSING
 from ..core.columns import ITEM, Columns, Reader
+from ..core.counts import Counts
 from ..core.errors import RowError, UserFailure, check_callable, check_choice, check_int
+from ..core.fillers import fillers_of, without_loss
 from ..core.indexed import Indexed, Span
 from ..core.mapped import describe_row, raise_at, with_stage
 from ..core.node import Node, lazy
 from ..core.ragged import Array, Ragged, offsets_of, spread
+from ..core.role import Role
+from ..core.roles import Roles
 from ..core.stream import Chunk, Context, Position, Stream, in_multiples
+from ..core.user_code import detached
 from .flat_map import Unbatch
-from .map import Map, call_on_each, name_of
+from .map import Map, map_rows, name_of
 from .rules import unsharded
-from .tokens.padding import pad_columns, sequence_names
+from .tokens.padding import Padding
 
 
-def batch(node: Node, size: int, drop_last: bool, pad: str | None) -> Node:
+def batch(node: Node, size: int, drop_last: bool, pad: str | None, columns: Any = None) -> Node:
     check_choice("pad", pad, (None, "longest"))
+    if columns is not None and pad is None:
+        raise ValueError('columns= names the columns to pad, so it goes with pad="longest"')
     kind = Batch if isinstance(node, Indexed) else StreamBatch
-    return kind(node, check_int("size", size, 1), bool(drop_last), pad is not None)
+    return kind(node, check_int("size", size, 1), bool(drop_last), Padding(node, columns) if pad else None)
 
 
 def collate(node: Node, fn: Callable[[list[Any]], Any]) -> Node:
@@ -63,7 +70,7 @@ class _CollateAgain(Map):
     step = "collate"
 
     def __call__(self, columns: Columns, keys: Array | None) -> Columns:
-        return self.gather(call_on_each(lambda batch: self.fn(batch_to_rows(batch)), columns.rows()))
+        return self.gather(map_rows(lambda batch: self.fn(batch_to_rows(batch)), columns.rows()))
 
 
 class _UncutBatches(Columns):
@@ -96,14 +103,14 @@ def _cut(dense: list[tuple[str, Array, Any]], bounds: list[int]) -> Iterator[dic
         yield batch
 
 
-def make_batches(columns: Columns, bounds: list[int], pad: bool = False, pad_id: int | None = None) -> list[Any]:
+def make_batches(columns: Columns, bounds: list[int], pad: Padding | None = None) -> list[Any]:
     """Batch i from rows `bounds[i]:bounds[i + 1]`, in arrays of its own. `pad` fills each up to its longest row."""
     if not pad and (dense := _all_dense(columns)):
         return list(_cut(dense, bounds))
     batches = []
     for start, stop in pairwise(bounds):
         try:
-            batches.append(_one_batch(columns.slice(start, stop), pad, pad_id))
+            batches.append(_one_batch(columns.slice(start, stop), pad))
         except RowError as error:
             error.index += start
             raise
@@ -120,11 +127,11 @@ def _all_dense(columns: Columns) -> list[tuple[str, Array, Any]] | None:
     return dense
 
 
-def _one_batch(rows: Columns, pad: bool, pad_id: int | None) -> Any:
+def _one_batch(rows: Columns, pad: Padding | None) -> Any:
     if ITEM in rows and not pad:
         return collate_items(rows.rows())
-    if pad and (names := sequence_names(rows)):
-        rows = pad_columns(rows, {name: int(rows.ragged(name).lengths.max()) for name in names}, pad_id)
+    if pad:
+        rows = pad.pad(rows)
     batch = {}
     for name, column in rows.stored.items():
         if isinstance(column, list):
@@ -142,12 +149,13 @@ class _Batched(Node):
     keeps_positions = True
     collate: Callable[[list[Any]], Any] | None = None
 
-    def __init__(self, child: Any, size: int, drop_last: bool, pad: bool) -> None:
+    def __init__(self, child: Any, size: int, drop_last: bool, pad: Padding | None) -> None:
         self.child, self.size, self.drop_last, self.pad = child, size, drop_last, pad
+        self.counts = Counts()
         self.traits = child.traits.but(batched=True, rows_per_item=child.traits.rows_per_item * size)
 
     def spec(self) -> str:
-        options = ", drop_last=True" * self.drop_last + ", pad='longest'" * self.pad
+        options = ", drop_last=True" * self.drop_last + ", pad='longest'" * bool(self.pad)
         own = f"batch({self.size}{options})"
         return f"{own}.collate({name_of(self.collate)})" if self.collate else own
 
@@ -155,17 +163,37 @@ class _Batched(Node):
         return f"batch({self.size}{', drop_last=True' * self.drop_last})"
 
     def key(self) -> Any:
-        return self.spec(), self.collate
+        return (
+            (self.spec(), self.collate, self.pad.key())
+            if self.pad and not self.collate
+            else (self.spec(), self.collate)
+        )
+
+    def counters(self) -> Sequence[Counts]:
+        return [self.counts]
+
+    def declared(self, name: str, guess: bool) -> Role | None:
+        if self.collate:
+            return None
+        return self.pad.of(name, guess) if self.pad else self.child.declared(name, guess)
+
+    def for_sample(self) -> Node:
+        return self.replaced(child=self.child.for_sample(), collate=detached(self.collate), counts=Counts())
 
     def batches(self, columns: Columns, bounds: list[int]) -> list[Any]:
         if self.collate is None:
-            return make_batches(columns, bounds, self.pad, self.pad_id if self.pad else None)
+            return make_batches(columns, bounds, self.pad)
         rows = columns.rows()
+        fillers = fillers_of(columns) if self.traits.tail == "mask" else None
         try:
-            return call_on_each(self.collate, [rows[start:stop] for start, stop in pairwise(bounds)])
+            made = map_rows(self.collate, [rows[start:stop] for start, stop in pairwise(bounds)])
         except UserFailure as failure:
             failure.index = bounds[failure.index]
             raise
+        if fillers is None:
+            return made
+        spans = zip(made, pairwise(bounds), strict=True)
+        return [without_loss(batch, fillers[start:stop], Roles(self)) for batch, (start, stop) in spans]
 
 
 class Batch(_Batched, Indexed, stored_as="Batch"):
@@ -179,6 +207,8 @@ class Batch(_Batched, Indexed, stored_as="Batch"):
         sizes = np.minimum(self.size, self.child.length - rows * self.size)
         members, offsets = spread(rows * self.size, sizes), offsets_of(sizes).tolist()
         read_rows = self.child.plan(members, epoch)
+        if self.drop_last and not self.traits.endless:
+            self.counts.add("dropped_rows", self.child.length % self.size, ("epoch", epoch))
 
         def read(start: int, stop: int) -> Columns:
             first = offsets[start]
@@ -228,6 +258,7 @@ class StreamBatch(_Batched, Stream, stored_as="StreamBatch"):
         step = self.size * (1 if self.collate else max(256 // self.traits.rows_per_item, 1))
         for chunk in in_multiples(self.child.read(context, position), self.size):
             if len(chunk.columns) < self.size and self.drop_last:
+                self.counts.add("dropped_rows", len(chunk.columns), (f"reader {context.reader}", context.epoch))
                 return
             for start in range(0, len(chunk.columns), step):
                 yield from self._batched(chunk.slice(start, start + step))

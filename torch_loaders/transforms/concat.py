@@ -10,12 +10,13 @@ import numpy as np
 from ..core.columns import Reader
 from ..core.indexed import ENDLESS, Indexed, Route, Routed, merge_readers
 from ..core.mapped import as_stream
-from ..core.node import Node
+from ..core.node import Node, names_of_children
 from ..core.permutation import hash_rows, permute
 from ..core.ragged import Array, groups, offsets_of
 from ..core.stream import Chunk, Context, Stream
 from ..core.tape import Tape
 from .combined import Combined, checked_inputs
+from .limit import take
 
 
 def concat(nodes: Sequence[Node]) -> Node:
@@ -33,6 +34,8 @@ class _Joined(Combined):
 
     def partitions(self) -> list[Node]:
         return [part for node in self.inputs for part in node.partitions()]
+
+    column_names = names_of_children
 
 
 class Concat(_Joined, Routed, stored_as="Concat"):
@@ -113,3 +116,7 @@ class StreamConcat(_Joined, Stream, stored_as="StreamConcat"):
                 origin = origin._replace(ids=hash_rows(number, origin.ids))
                 yield Chunk(chunk.columns.with_origin(origin), [turn, chunk.position()])
             position = None
+
+    def for_sample(self) -> Node:
+        """The start of every input, since each may have columns of its own."""
+        return self.with_children(lambda node: take(node.for_sample(), max(256 // len(self.inputs), 8)))

@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from ..core.batches import batch_to_rows, copy_row
+from ..core.batches import batch_to_rows
+from ..core.column import copy_row
 from ..core.columns import Columns
 from ..core.errors import UserFailure, check_callable
 from ..core.mapped import as_stream, describe_row, raise_at
-from ..core.node import Node
+from ..core.node import Node, names_of_children
 from ..core.pace import ROWS_AT_ONCE, Pacer
 from ..core.permutation import hash_rows
+from ..core.role import Role
 from ..core.stream import Chunk, Context, Stream, in_lists, paced
+from ..core.user_code import detached
 from .map import call_on_each, name_of
 from .rules import unsharded
 
@@ -57,12 +60,16 @@ class _Expanded(Stream):
     def key(self) -> Any:
         return self.step, self.fn
 
+    def for_sample(self) -> Node:
+        return self.replaced(child=self.child.for_sample(), fn=detached(self.fn))
+
     def partitions(self) -> list[Node]:
         return [self.replaced(child=part) for part in self.child.partitions()]
 
 
 class Filter(_Expanded, stored_as="Filter"):
     step = "filter"
+    column_names = names_of_children
 
     def expand(self, columns: Columns, pacer: Pacer) -> Iterator[Columns]:
         try:
@@ -97,6 +104,9 @@ class FlatMap(_Expanded, stored_as="FlatMap"):
             origin = columns.origin.take(np.array(parents))
             yield gather(list(rows), origin._replace(ids=hash_rows(origin.ids, np.array(numbers))))
 
+    def declared(self, name: str, guess: bool) -> Role | None:
+        return None
+
 
 class Unbatch(FlatMap, stored_as="Unbatch"):
     step = "unbatch"
@@ -107,3 +117,6 @@ class Unbatch(FlatMap, stored_as="Unbatch"):
 
     def label(self) -> str:
         return "unbatch()"
+
+    def declared(self, name: str, guess: bool) -> Role | None:
+        return self.child.declared(name, guess)

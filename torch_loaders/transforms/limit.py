@@ -7,7 +7,7 @@ from typing import Any
 
 from ..core.errors import check_int
 from ..core.indexed import Indexed, Remainder, Route, View
-from ..core.node import Node, Traits
+from ..core.node import Node, Traits, names_of_children
 from ..core.ragged import Array
 from ..core.stream import Chunk, Context, Stream, keep_lane
 
@@ -82,6 +82,7 @@ class StreamRange(Stream, stored_as="StreamRange"):
     """Rows `start:stop` of the undivided stream, so that they are the same rows under any number of workers."""
 
     child: Stream
+    column_names = names_of_children
 
     def __init__(self, child: Any, start: int, stop: int | None) -> None:
         self.child, self.start, self.stop = child, start, stop
@@ -101,6 +102,8 @@ class StreamRange(Stream, stored_as="StreamRange"):
             count = len(chunk.columns)
             first, last = max(self.start - seen, 0), count if self.stop is None else min(self.stop - seen, count)
             if first < last:
+                if context.on_unshuffled:
+                    context.on_unshuffled(seen + last - self.start)
                 rows = keep_lane(chunk.columns.slice(first, last), seen + first - self.start, context.reader)
                 yield Chunk(rows, [seen + first, chunk.position(first)])
             seen += count

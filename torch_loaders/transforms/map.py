@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from ..core.batches import batch_to_columns, copy_row, is_tensor
-from ..core.column import MISSING, to_values, writable
+from ..core.batches import batch_to_columns
+from ..core.column import IMMUTABLE, MISSING, copy_row, to_values, writable
 from ..core.columns import ITEM, Columns
 from ..core.errors import RowError, UserFailure, check_callable, check_int
 from ..core.node import Node, Traits
 from ..core.pace import ROWS_AT_ONCE
 from ..core.ragged import Array, Ragged
+from ..core.role import Role
 from ..core.stage import Stage
+from ..core.user_code import detached
 
 
 def name_of(fn: Any) -> str:
@@ -38,39 +39,17 @@ def call_on_each(fn: Callable[..., Any], *arguments: Any) -> list[Any]:
     return results
 
 
-def _arrays(value: Any) -> list[Any]:
-    """The parts of a row that a function could fill again."""
-    if isinstance(value, dict | tuple):
-        fields = value.values() if isinstance(value, dict) else value
-        return [value] * isinstance(value, dict) + [part for field in fields for part in _arrays(field)]
-    return [value] if isinstance(value, list | np.ndarray) or is_tensor(value) else []
-
-
-def _is_refilled(first: Any, second: Any) -> bool:
-    for one, other in zip(_arrays(first), _arrays(second), strict=False):
-        both_arrays = isinstance(one, np.ndarray) and isinstance(other, np.ndarray)
-        if one is other or (both_arrays and np.may_share_memory(one, other)):
-            return True
-    return False
-
-
 def map_rows(fn: Callable[..., Any], *arguments: Any) -> list[Any]:
-    """`call_on_each` for results that are kept. If the first two show that `fn` fills one buffer, all are copied."""
-    if len(arguments[0]) < 2:
-        return call_on_each(fn, *arguments)
-    inputs = [iter(argument) for argument in arguments]
+    """`call_on_each` for results that are kept. Each is copied at once, since `fn` may fill the same buffer again."""
     results: list[Any] = []
+    plain = IMMUTABLE.issuperset
     try:
-        (first,) = call_on_each(fn, *(islice(each, 1) for each in inputs))
-        results.append(copy_row(first))
-        (second,) = call_on_each(fn, *(islice(each, 1) for each in inputs))
-        refilled = _is_refilled(first, second)
-        results.append(copy_row(second) if refilled else second)
-        return results + call_on_each((lambda *values: copy_row(fn(*values))) if refilled else fn, *inputs)
-    except UserFailure as failure:
-        failure.index += len(results)
-        failure.results = results + failure.results
-        raise
+        for values in zip(*arguments, strict=True):
+            row = fn(*values)
+            results.append(row.copy() if type(row) is dict and plain(map(type, row.values())) else copy_row(row))
+    except Exception as error:
+        raise UserFailure(len(results), results) from error
+    return results
 
 
 class Map(Stage):
@@ -85,6 +64,9 @@ class Map(Stage):
 
     def bind(self, upstream: Node) -> Stage:
         return self.replaced(batched=upstream.traits.batched)
+
+    def for_sample(self) -> Stage:
+        return self.replaced(fn=detached(self.fn))
 
     def __call__(self, columns: Columns, keys: Array | None) -> Columns:
         return self.run_on(columns.rows())
@@ -140,7 +122,13 @@ class MapBatches(Map):
                 f"the function returned {len(mapped)} rows for {len(columns)}; "
                 "to drop or add rows use filter() or flat_map()"
             )
-        return mapped.take(np.arange(len(mapped)))  # a copy: the function may use its arrays again
+        mapped = mapped.take(np.arange(len(mapped)))  # a copy: the function may use its arrays again
+        for name, column in mapped.stored.items():
+            if isinstance(column, list):
+                column[:] = copy_row(column)
+                for row in columns.gaps(name) if name in columns else ():  # None stood in for a key that it lacked
+                    column[row] = MISSING if column[row] is None else column[row]
+        return mapped
 
 
 def _as_argument(columns: Columns, name: str) -> Any:
@@ -162,3 +150,6 @@ class Convert(Map):
 
     def label(self) -> str:
         return self.name
+
+    def declared(self, name: str, upstream: Node, guess: bool) -> Role | None:
+        return upstream.declared(name, guess)

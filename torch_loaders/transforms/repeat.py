@@ -144,8 +144,11 @@ class StreamRepeat(_Repeated, Stream, stored_as="StreamRepeat"):
         for lap in itertools.count(first_lap) if self.times is None else range(first_lap, self.times):
             this_lap = dataclasses.replace(context, epoch=self.epoch_of(lap, context.epoch))
             empty_laps += position is None
+            rows = 0
             for chunk in self.child.read(this_lap, position):
-                empty_laps = 0
+                empty_laps, rows = 0, rows + len(chunk.columns)
+                if context.on_unshuffled:
+                    context.on_unshuffled(rows)
                 origin = chunk.columns.origin
                 assert origin
                 # New ids, or a random map downstream would treat a row alike in every lap.

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from ..core.columns import Columns
 from ..core.errors import RowError
-from ..core.node import Traits
+from ..core.node import Node, Traits
 from ..core.ragged import Array
+from ..core.role import Role, by_name
+from ..core.roles import Roles
 from ..core.stage import Stage
 
 
 def _check_names(step: str, names: Any) -> None:
     if not names or not all(isinstance(name, str) for name in names):
-        raise TypeError(f"{step}() needs one or more column names, not {names!r}")
+        hint = "; for rows use pipe[a:b] or reorder(indices)" if step == "select" else ""
+        raise TypeError(f"{step}() needs one or more column names, not {names!r:.80}{hint}")
 
 
 class Select(Stage):
@@ -35,13 +39,21 @@ class Select(Stage):
     def source_of(self, name: str) -> str | None:
         return name if name in self.names else None
 
+    def column_names(self, upstream: Node) -> Collection[str]:
+        return self.names
+
 
 class Rename(Stage):
+    roles: Roles
+
     def __init__(self, names: dict[str, str]) -> None:
         _check_names("rename", list(names.values()))
         if len(set(names.values())) < len(names):
             raise ValueError(f"rename() gives two columns the same name: {names}")
         self.names = names
+
+    def bind(self, upstream: Node) -> Stage:
+        return self.replaced(roles=Roles(upstream))
 
     def __call__(self, columns: Columns, keys: Array | None) -> Columns:
         for old, new in self.names.items():
@@ -56,3 +68,16 @@ class Rename(Stage):
     def source_of(self, name: str) -> str | None:
         sources = {new: old for old, new in self.names.items()}
         return sources.get(name, None if name in self.names else name)
+
+    def declared(self, name: str, upstream: Node, guess: bool) -> Role | None:
+        """A column keeps its role, unless its new name is a conventional one."""
+        if (source := self.source_of(name)) is None or (source != name and by_name(name)):
+            return None
+        role = upstream.declared(source, guess)
+        if role is None and source != name and by_name(source):
+            role = self.roles.of(source, guess)
+        return role and role._replace(group=self.names.get(role.group, role.group))
+
+    def column_names(self, upstream: Node) -> Collection[str] | None:
+        names = upstream.column_names()
+        return None if names is None else [self.names.get(name, name) for name in names]

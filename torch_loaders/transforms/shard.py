@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -12,12 +13,13 @@ from ..core.batches import batch_to_columns
 from ..core.columns import ITEM, Columns, Reader
 from ..core.counts import Counts
 from ..core.errors import DataError, check_choice, check_int
+from ..core.fillers import without_loss
 from ..core.indexed import Indexed, Route, View
-from ..core.node import Node, Traits
+from ..core.node import Node
 from ..core.ragged import Array
+from ..core.roles import Roles
 from ..core.stream import Chunk, Context, Lane, Position, Stream, in_multiples
 from ..distributed.topology import Topology
-from .tokens.labels import ignore_rows
 
 TAILS = ("drop", "wrap", "mask", "uneven")
 
@@ -91,25 +93,41 @@ class Sharded(Node):
     def key(self) -> Any:
         return self.order()
 
+    def for_sample(self) -> Node:
+        return self.replaced(child=self.child.for_sample(), given=Lane())
 
-def _with_valid(columns: Columns, valid: Array, traits: Traits) -> Columns:
-    if traits.batched:
-        batches = zip(columns.rows(), valid.tolist(), strict=True)
-        return Columns.of_items([_batch_with_valid(batch, flag, traits) for batch, flag in batches], columns.origin)
+    def with_valid(self, columns: Columns, valid: Array) -> Columns:
+        """With the column `valid`, and no loss where it is false."""
+        if not self.traits.batched:
+            return without_loss(columns.updated(_valid_column(columns, valid)), ~valid, Roles(self.child))
+        batches = []
+        for batch, flag in zip(columns.rows(), valid.tolist(), strict=True):
+            if not isinstance(batch, Mapping):
+                raise DataError('shard(tail="mask") adds a column, so it needs batches that are dicts')
+            flags = np.full(len(rows := batch_to_columns(batch)), flag)
+            batches.append(without_loss({**batch, **_valid_column(rows, flags)}, ~flags, Roles(self.child)))
+        return Columns.of_items(batches, columns.origin)
+
+    def warn_if_shuffled_later(self, context: Context) -> None:
+        """A later shuffle permutes the files before this step divides their rows."""
+        if context.file_order is None or self.lane.total == 1 or self.child.traits.shuffled:
+            return
+        if any(
+            isinstance(step, Stream) and not step.children and step.partitions()[1:] for step in self.child.running()
+        ):
+            warnings.warn(
+                "a stream's shard().shuffle() loses and repeats rows unless all ranks give shuffle() the same seed: "
+                "write shuffle(seed).shard(), with one seed for all ranks",
+                stacklevel=2,
+            )
+
+
+def _valid_column(columns: Columns, valid: Array) -> dict[str, Array]:
     if ITEM in columns:
         raise DataError('shard(tail="mask") adds a column, so it needs rows that are dicts')
     if "valid" in columns:
         raise DataError('shard(tail="mask") adds the column "valid", which the rows have already: rename() it')
-    columns = columns.updated({"valid": valid})
-    return ignore_rows(columns, ~valid) if traits.labelled else columns
-
-
-def _batch_with_valid(batch: Any, valid: bool, traits: Traits) -> Any:
-    if not isinstance(batch, Mapping):
-        raise DataError('shard(tail="mask") adds a column, so it needs batches that are dicts')
-    rows = batch_to_columns(batch)
-    rows = _with_valid(rows, np.full(len(rows), valid), traits.but(batched=False))
-    return {**batch, **{name: rows[name] for name in ("valid", "labels")[: 1 + (traits.labelled and "labels" in rows)]}}
+    return {"valid": valid}
 
 
 class Shard(Sharded, View, stored_as="Shard"):
@@ -149,7 +167,7 @@ class Shard(Sharded, View, stored_as="Shard"):
         if self.tail != "mask":
             return read
         valid = self._global_rows(rows) < self.child.length
-        return lambda start, stop: _with_valid(read(start, stop), valid[start:stop].copy(), self.traits)
+        return lambda start, stop: self.with_valid(read(start, stop), valid[start:stop].copy())
 
     def resumed(self, position: Any, epoch: int) -> Indexed:
         return self.replaced(
@@ -181,6 +199,7 @@ class StreamShard(Sharded, Stream, stored_as="StreamShard"):
 
     def read(self, context: Context, position: Position = None) -> Iterator[Chunk]:
         rank, ranks = self.lane
+        self.warn_if_shuffled_later(context)
         for chunk in in_multiples(self.child.read(context, position), ranks):
             count = len(chunk.columns)
             if count < ranks and self.tail == "drop":
@@ -193,7 +212,7 @@ class StreamShard(Sharded, Stream, stored_as="StreamShard"):
             else:
                 rows = chunk.columns if ranks == 1 else chunk.columns.take(np.arange(rank, count, ranks))
             if self.tail == "mask":
-                rows = _with_valid(rows, np.full(len(rows), rank < count), self.traits)
+                rows = self.with_valid(rows, np.full(len(rows), rank < count))
             yield chunk._replace(columns=rows, stride=chunk.stride * min(ranks, count))
 
     def _row_from_start(self, context: Context, row: int) -> Columns:
@@ -211,11 +230,10 @@ class FileShard(Sharded, Stream, stored_as="FileShard"):
         return [*self.child.resume_signature(), self.order()]
 
     def read(self, context: Context, position: Position = None) -> Iterator[Chunk]:
+        self.warn_if_shuffled_later(context)
         for chunk in self.child.read(dataclasses.replace(context, rank=self.lane), position):
             if self.tail == "mask":
-                chunk = chunk._replace(
-                    columns=_with_valid(chunk.columns, np.ones(len(chunk.columns), bool), self.traits)
-                )
+                chunk = chunk._replace(columns=self.with_valid(chunk.columns, np.ones(len(chunk.columns), bool)))
             yield chunk
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import xxhash
 from ..core.columns import Reader
 from ..core.errors import DataError, check_int
 from ..core.indexed import Indexed, Route, Routed
-from ..core.node import Node, lazy
+from ..core.node import Node, lazy, names_of_children
 from ..core.pace import READ_BYTES
 from ..core.permutation import derive, hash_rows, permute
 from ..core.ragged import Array, offsets_of
@@ -38,6 +39,24 @@ def shuffle(node: Node, seed: int, buffer: int | None, window: int | None) -> No
     if node.traits.endless:
         window = window or buffer or DEFAULT_BUFFER
     return WindowShuffle(node, seed, window) if window else Shuffle(node, seed)
+
+
+def _weakness_watch(buffer: int) -> Callable[[int], None]:
+    """A function that warns, once, when it hears of more rows in a fixed order than the shuffle holds at a time."""
+    warned = False
+
+    def watch(rows: int) -> None:
+        nonlocal warned
+        if rows > buffer and not warned:
+            warned = True
+            warnings.warn(
+                f"after repeat() or mix(), or a stream's skip() or take(), shuffle() only mixes {buffer:,} nearby "
+                "rows at a time, in the same order of the data in every epoch: put shuffle() first, as in "
+                "shuffle().repeat(). To keep the same rows from skip() or take(), add cache() before shuffle()",
+                stacklevel=2,
+            )
+
+    return watch
 
 
 class Shuffle(Routed, stored_as="Shuffle"):
@@ -78,6 +97,15 @@ class WindowShuffle(Shuffle, stored_as="WindowShuffle"):
 
     def spec(self) -> str:
         return f"shuffle(seed={self.seed}, window={self.asked_window})"
+
+    def prepare(self) -> None:
+        super().prepare()
+        if self.traits.endless and not self.child.traits.shuffled:
+            self.watch(self.child.lap_rows())
+
+    @lazy
+    def watch(self) -> Callable[[int], None]:
+        return _weakness_watch(self.asked_window)
 
     def _source_blocks(self, blocks: Array, epoch: int) -> Array:
         if self.traits.endless:
@@ -133,6 +161,7 @@ class BufferShuffle(Stream, stored_as="BufferShuffle"):
     """Permutes the files, then each run of `buffer` rows. A resume reads one run again, so a state holds no rows."""
 
     child: Stream
+    column_names = names_of_children
 
     def __init__(self, child: Stream, seed: int, buffer: int) -> None:
         self.child, self.seed, self.buffer = child, seed, buffer
@@ -143,7 +172,10 @@ class BufferShuffle(Stream, stored_as="BufferShuffle"):
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
         run, position = mark or (0, None)
-        shuffled = dataclasses.replace(context, file_order=derive("files", self.seed, context.epoch))
+        watch = None if self.child.traits.shuffled else _weakness_watch(self.buffer)
+        shuffled = dataclasses.replace(
+            context, file_order=derive("files", self.seed, context.epoch), on_unshuffled=watch
+        )
         for chunk in in_multiples(self.child.read(shuffled, position), self.buffer):
             for first in range(0, len(chunk.columns), self.buffer):
                 rows = chunk.columns.slice(first, first + self.buffer)
@@ -153,6 +185,9 @@ class BufferShuffle(Stream, stored_as="BufferShuffle"):
                 for start in range(0, len(rows), step):
                     yield Chunk(rows.take(order[start : start + step]), [run, chunk.position(first)], start)
                 run += 1
+
+    def for_sample(self) -> Node:
+        return self.child.for_sample()
 
 
 class Reorder(Routed, stored_as="Reorder"):

@@ -11,10 +11,10 @@ from ...core.columns import Columns, Reader
 from ...core.indexed import Indexed, Span
 from ...core.node import Node, Traits, lazy
 from ...core.ragged import Array, Ragged
+from ...core.role import TOKENS
 from ...core.tape import Tape
 from ...io.source_file import SourceFile
 from ...sources.files import FileSource
-from ...transforms.tokens.padding import TOKENS
 from .files import MegatronFiles
 
 
@@ -41,6 +41,9 @@ class Megatron(FileSource, Indexed, stored_as="Megatron"):
     @property
     def length(self) -> int:
         return self.pair.rows
+
+    def column_names(self) -> list[str]:
+        return [TOKENS]
 
     def read_ranges(self, starts: Array, stops: Array) -> Reader:
         """A reader whose row i is tokens `starts[i]:stops[i]` of the file."""

@@ -11,9 +11,11 @@ import jax
 import numpy as np
 
 from ...core.errors import DataError
+from ...core.fillers import without_loss
 from ...core.indexed import Indexed
 from ...core.mapped import Mapped, MappedStream
 from ...core.node import lazy
+from ...core.roles import Roles
 from ...core.state.feed import Feed, Items, Start
 from ...core.state.shared_position import spawning
 from ...core.stream import Lane
@@ -22,7 +24,6 @@ from ...transforms.limit import Skip, StreamRange, Take
 from ...transforms.map import Map, name_of
 from ...transforms.repeat import Repeat, StreamRepeat
 from ...transforms.shard import on_lane
-from ...transforms.tokens.padding import IGNORED
 from ...workers.info import current_worker
 from ..arrays import map_arrays
 from .arrays import (
@@ -136,7 +137,7 @@ class ToJax(Feed):
     def _transferred(self, item: Any) -> Any:
         if isinstance(item, Mapping):  # a plain dict results, which `jax.jit` takes
             if self._full_size:
-                item = _filled_up(item, self._full_size, self.node.traits.labelled)
+                item = _filled_up(item, self._full_size, Roles(self.node))
             item = {name: map_arrays(functools.partial(self._put, name), value) for name, value in item.items()}
         else:
             item = map_arrays(functools.partial(self._put, None), item)
@@ -176,7 +177,7 @@ class ToJax(Feed):
         return self.sharding[column]
 
 
-def _filled_up(batch: Mapping[str, Any], size: int, labelled: bool) -> Mapping[str, Any]:
+def _filled_up(batch: Mapping[str, Any], size: int, roles: Roles) -> Mapping[str, Any]:
     """A short batch with its rows repeated up to `size`. The copies are not `valid`, and count for no loss."""
     if getattr(batch.get("valid"), "ndim", 0) != 1 or not 0 < (count := len(batch["valid"])) < size:
         return batch
@@ -191,6 +192,4 @@ def _filled_up(batch: Mapping[str, Any], size: int, labelled: bool) -> Mapping[s
 
     filled = fill(batch)
     filled["valid"][count:] = False
-    if labelled and "labels" in filled:
-        filled["labels"][count:] = IGNORED
-    return filled
+    return without_loss(filled, np.arange(size) >= count, roles)

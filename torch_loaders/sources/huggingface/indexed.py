@@ -38,6 +38,9 @@ class HuggingFaceRows(Indexed, stored_as="HuggingFaceRows"):
     def length(self) -> int:
         return len(self.dataset)
 
+    def column_names(self) -> list[str] | None:
+        return None if self.transform else self.names
+
     @lazy
     def batches(self) -> list[pa.RecordBatch]:
         return [batch for batch in self.dataset.data.table.select(self.names).to_batches() if len(batch)]

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.batches import copy_row
-from ...core.column import Column, to_column
+from ...core.column import Column, copy_row, to_column
 from ...core.columns import Columns
 from ...io.arrow_columns import columns_from_arrow
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -49,7 +50,7 @@ class StreamMix(Mixed, Stream, stored_as="StreamMix"):
             earlier = Schedule.from_json(phases, schedule.seed)
             row, passed = row + skip, earlier.between(row, row + skip)
             schedule = schedule.from_row(row, earlier.in_force(row))
-        taps = {}
+        taps, context = {}, dataclasses.replace(context, on_unshuffled=None)  # each source's files are permuted
         for name, source in self.sources.items():
             start, behind = saved.get(name, (None, 0))
             taps[name] = _Tap(name, source, context, start, behind + passed.get(name, 0))

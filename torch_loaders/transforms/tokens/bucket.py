@@ -13,18 +13,19 @@ from ...core.indexed import Indexed, Span
 from ...core.mapped import describe_row, raise_at
 from ...core.node import Node, lazy
 from ...core.ragged import Array, Ragged
+from ...core.role import Role
 from ...core.stream import Chunk, Context, Stream
 from ..batch import make_batches
 from .by_length import all_lengths, plannable, runs_of
-from .padding import sequence_names, token_column
+from .padding import Padding
 
 _TYPICAL_LENGTH = 128  # only sizes the reads
 
 
-def bucket(node: Node, max_tokens: int) -> Node:
+def bucket(node: Node, max_tokens: int, columns: Any) -> Node:
     max_tokens = check_int("max_tokens", max_tokens, 1)
     node = plannable(node, "bucket()")
-    return Bucket(node, max_tokens) if isinstance(node, Indexed) else StreamBucket(node, max_tokens)
+    return (Bucket if isinstance(node, Indexed) else StreamBucket)(node, max_tokens, columns)
 
 
 def plan_buckets(lengths: Array, max_tokens: int) -> Ragged:
@@ -46,17 +47,26 @@ def plan_buckets(lengths: Array, max_tokens: int) -> Ragged:
 
 
 class _Bucketed(Node):
-    def __init__(self, child: Any, max_tokens: int) -> None:
-        self.child, self.max_tokens = child, max_tokens
-        self.traits = child.traits.but(batched=True, rows_per_item=max(max_tokens // _TYPICAL_LENGTH, 1))
+    def __init__(self, child: Any, max_tokens: int, columns: Any) -> None:
+        self.child, self.max_tokens, self.padding = child, max_tokens, Padding(child, columns)
+        self.traits = child.traits.but(batched=True, sized=False, rows_per_item=max(max_tokens // _TYPICAL_LENGTH, 1))
 
     def spec(self) -> str:
         return f"bucket({self.max_tokens})"
 
+    def key(self) -> Any:
+        return self.spec(), self.padding.key()
+
+    def declared(self, name: str, guess: bool) -> Role | None:
+        return self.padding.of(name, guess)
+
     def budgeted_names(self, columns: Columns) -> list[str]:
-        """The tokens, and the targets of a sequence-to-sequence model, which may be longer."""
-        has_targets = "labels" in sequence_names(columns) and not self.traits.labelled
-        return [token_column(columns), *["labels"] * has_targets]
+        """The main tokens, and any others, such as a decoder's targets, which may be longer."""
+        main, *others = self.padding.required_groups(columns)
+        return [
+            main.head,
+            *(group.head for group in others if group.kind in ("tokens", "targets") or group.head == "labels"),
+        ]
 
 
 class Bucket(_Bucketed, Indexed, stored_as="Bucket"):
@@ -94,7 +104,7 @@ class Bucket(_Bucketed, Indexed, stored_as="Bucket"):
             bounds = members.offsets[start : stop + 1]
             columns = read_rows(int(bounds[0]), int(bounds[-1]))
             try:
-                return Columns.of_items(make_batches(columns, (bounds - bounds[0]).tolist(), True, self.pad_id))
+                return Columns.of_items(make_batches(columns, (bounds - bounds[0]).tolist(), self.padding))
             except RowError as error:
                 raise_at(error, self.child.describe(int(members.values[bounds[0] + error.index]), epoch), self)
 
@@ -116,7 +126,7 @@ class StreamBucket(_Bucketed, Stream, stored_as="StreamBucket"):
             for number, members in enumerate(batches.tolist()):
                 columns = rows.take(members)
                 try:
-                    batch = make_batches(columns, [0, len(columns)], True, self.pad_id)
+                    batch = make_batches(columns, [0, len(columns)], self.padding)
                 except RowError as error:
                     raise_at(error, describe_row(columns, error.index), self)
                 yield Chunk(Columns.of_items(batch, columns.slice(0, 1).origin), start, number)

@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
+from typing import Any
+
 import numpy as np
 
-from ...core.column import Column
 from ...core.columns import Columns
-from ...core.errors import check_int
+from ...core.errors import RowError, check_int
 from ...core.node import Node
 from ...core.ragged import Array
+from ...core.role import by_name, ragged_beside
 from ...core.stage import Stage
-from .padding import sequence_names, token_column
+from .groups import GroupStage, sequence_names
+
+_KEYS = "<keys>"
 
 
-class Crop(Stage):
-    def __init__(self, length: int, seed: int) -> None:
+class Crop(GroupStage):
+    """Each group of tokens gets a window of its own. A decoder's targets stay whole."""
+
+    def __init__(self, length: int, seed: int, columns: Sequence[str] | None = None) -> None:
+        super().__init__(columns)
         self.length, self.seed = check_int("length", length, 1), check_int("seed", seed, None)
 
     def bind(self, upstream: Node) -> Stage:
         if upstream.traits.batched and upstream.traits.tail:
             raise ValueError("crop() of a rank's batches would depend on the number of ranks: move it before batch()")
-        return self
+        return super().bind(upstream)
 
     def window_starts(self, lengths: Array, keys: Array) -> Array:
         choices = np.maximum(lengths - self.length, 0) + 1
@@ -28,15 +36,37 @@ class Crop(Stage):
 
     def __call__(self, columns: Columns, keys: Array | None) -> Columns:
         assert keys is not None
-        lengths = columns.ragged(token_column(columns)).lengths
-        starts = self.window_starts(lengths, keys)
-        stops = np.minimum(starts + self.length, lengths)
-        cropped: dict[str, Column] = {}
+        sequence_names(columns)  # refuses rows that are not dicts
+        return super().__call__(columns.updated({_KEYS: keys}), keys)
+
+    def change(self, columns: Columns) -> Columns:
+        keys: Any = columns[_KEYS]
+        columns = columns.keep(name for name in columns if name != _KEYS)
+        main, *others = self.grouping.required_groups(columns)
+        for group in [main, *(group for group in others if group.kind == "tokens" and not group.is_decoders)]:
+            raggeds = ragged_beside(columns, list(group.roles))
+            lengths = raggeds[group.head].lengths
+            starts = self.window_starts(lengths, keys)
+            self._check_none_unknown(columns, lengths)
+            stops = np.minimum(starts + self.length, lengths)
+            columns = columns.updated(
+                {name: each.spans(starts, stops) for name, each in raggeds.items()}, columns.dtypes
+            )
+        return columns
+
+    def _check_none_unknown(self, columns: Columns, lengths: Array) -> None:
         for name in sequence_names(columns):
-            ragged = columns.ragged(name)
-            per_token = ragged.lengths == lengths
-            cropped[name] = ragged.spans(np.where(per_token, starts, 0), np.where(per_token, stops, ragged.lengths))
-        return columns.updated(cropped, columns.dtypes)
+            if self.grouping.role_here(name) is None and not by_name(name):
+                cut = np.flatnonzero((columns.ragged(name).lengths == lengths) & (lengths > self.length))
+                if cut.size:
+                    raise RowError(
+                        f"column {name!r} is as long as the tokens, but the first rows do not have it: "
+                        "name the columns to cut with columns=",
+                        int(cut[0]),
+                    )
+
+    def column_names(self, upstream: Node) -> Collection[str] | None:
+        return upstream.column_names()
 
     def spec(self) -> str:
         return f"crop({self.length}, seed={self.seed})"

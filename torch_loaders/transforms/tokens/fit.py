@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ...core.column import Column
 from ...core.columns import Columns, Reader
-from ...core.counts import Counts, Place
+from ...core.counts import Place
 from ...core.errors import RowError, check_choice
 from ...core.indexed import Indexed
 from ...core.mapped import describe_row, raise_at
@@ -20,17 +20,18 @@ from ...core.stream import Chunk, Context, Stream
 from ...core.tape import Pieces, plan_pieces
 from .best_fit import plan_fit
 from .by_length import all_lengths, plannable, runs_of
-from .packed_rows import IndexedPacked, Packed, per_token_columns, per_token_names
+from .packed_rows import IndexedPacked, Packed
 
 _CHUNK_TOKENS = 1 << 18
-_PROBED_ROWS = 256
 
 
-def pack_fit(node: Node, length: int, boundaries: bool | None, overflow: str) -> Node:
+def pack_fit(node: Node, length: int, boundaries: bool | None, overflow: str, columns: Any) -> Node:
     check_choice("overflow", overflow, ("split", "truncate", "raise", "error"))
     node = plannable(node, 'pack(method="fit")')
     kind = Fit if isinstance(node, Indexed) else StreamFit
-    return kind(node, length, boundaries is None or bool(boundaries), "raise" if overflow == "error" else overflow)
+    return kind(
+        node, length, boundaries is None or bool(boundaries), "raise" if overflow == "error" else overflow, columns
+    )
 
 
 def _some_rows(pieces: Pieces, rows: Array) -> Pieces:
@@ -40,13 +41,9 @@ def _some_rows(pieces: Pieces, rows: Array) -> Pieces:
 
 
 class _Fitted(Packed):
-    def __init__(self, child: Node, row_length: int, boundaries: bool, overflow: str) -> None:
-        super().__init__(child, row_length, boundaries, may_pad=True)
+    def __init__(self, child: Node, row_length: int, boundaries: bool, overflow: str, columns: Any) -> None:
+        super().__init__(child, row_length, boundaries, True, columns)
         self.overflow = overflow
-        self.counts = Counts()
-
-    def counters(self) -> Sequence[Counts]:
-        return [self.counts]
 
     def spec(self) -> str:
         options = ", boundaries=False" * (not self.boundaries)
@@ -84,10 +81,6 @@ class Fit(_Fitted, IndexedPacked, stored_as="Fit"):
         except RowError as error:
             raise self.child.fault(error, np.arange(len(lengths)), 0) from None
 
-    def probed_rows(self) -> Array:
-        """From all over the data, so that a `loss_mask` that only some files have is an error, and is not dropped."""
-        return np.unique(np.linspace(0, self.child.length - 1, min(self.child.length, _PROBED_ROWS)).astype(np.int64))
-
     def prepare(self) -> None:
         super().prepare()
         self.whole_plan  # noqa: B018
@@ -113,13 +106,13 @@ class StreamFit(_Fitted, Stream, stored_as="StreamFit"):
         position, names = mark or (None, None)
         step = max(_CHUNK_TOKENS // self.row_length, 1)
         for documents, start in runs_of(self.child, context, position):
+            names, documents = self.documents_of(documents, names)
+            raggeds = {name: documents.ragged(name) for name in names}
             try:
-                names = names or per_token_names(documents, self.boundaries)
-                raggeds = per_token_columns(documents, names)
                 pieces = self.fitted(raggeds[names[0]].lengths)
             except RowError as error:
                 raise_at(error, describe_row(documents, error.index), self)
-            documents, count = documents.keep(names), len(pieces.offsets) - 1
+            count = len(pieces.offsets) - 1
             for first in range(0, count, step):
                 some = _some_rows(pieces, np.arange(first, min(first + step, count)))
                 yield Chunk(self._rows(documents, raggeds, some), [start, names], first)

@@ -2,60 +2,70 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-
-from ...core.batches import is_tensor
 from ...core.columns import Columns
-from ...core.indexed import check_aligned
-from ...core.node import Traits
-from ...core.ragged import Array, Ragged
+from ...core.errors import RowError
+from ...core.fillers import fillers_of, without_loss
+from ...core.node import Node
+from ...core.role import TOKENS, Role, by_name, ragged_beside
 from ...core.stage import Stage
-from .padding import IGNORED, has_boundaries, token_column
+from .groups import Group, GroupStage, has_boundaries, is_null
+from .padding import KEY_REVISION, with_value
+
+_REMEDY = "rename() them, or select() without them; for a decoder's targets use with_decoder_inputs()"
 
 
-def with_ignored(columns: Columns, source: str, ignored: Array | None) -> Columns:
-    """Set `labels` to a copy of column `source`, with -100 at the tokens that `ignored` picks."""
-    ragged = columns.ragged(source)
-    labels = ragged.values.astype(np.int32 if np.can_cast(ragged.values.dtype, np.int32) else np.int64)
-    if ignored is not None:
-        labels[ignored] = IGNORED
-    stored: Any = columns.stored[source]
-    column = labels.reshape(stored.shape) if isinstance(stored, np.ndarray) else Ragged(labels, ragged.offsets)
-    return columns.updated({"labels": column}, {"labels": np.dtype(np.int64)})
+class WithLabels(GroupStage):
+    """Labels that a row has already are kept. They only lose the tokens that its masks take out."""
 
+    def bind(self, upstream: Node) -> Stage:
+        if (role := upstream.declared("labels", guess=False)) and role.kind == "targets":
+            raise ValueError(f"with_labels() would overwrite the labels that target= made: {_REMEDY}")
+        return super().bind(upstream)
 
-def ignore_rows(columns: Columns, rows: Array) -> Columns:
-    """Take the rows that the boolean array picks out of the loss."""
-    if "labels" not in columns or not rows.any():
-        return columns
-    return with_ignored(columns, "labels", np.repeat(rows, columns.ragged("labels").lengths))
-
-
-class WithLabels(Stage):
-    def __call__(self, columns: Columns, keys: Array | None) -> Columns:
-        tokens = token_column(columns)
-        ragged = columns.ragged(tokens)
-        names = [name for name in ("attention_mask", "loss_mask") if name in columns]
-        # Position 0 marks a segment's start, and segment 0 the padding.
-        names += ["position_ids", "segment_ids"] if has_boundaries(columns) else []
-        masks = {name: columns.ragged(name) for name in names}
-        check_aligned({name: column.lengths for name, column in {tokens: ragged, **masks}.items()})
-        ignored = None
-        for mask in masks.values():
-            ignored = mask.values == 0 if ignored is None else ignored | (mask.values == 0)
-        labelled = with_ignored(columns, tokens, ignored)
-        valid = columns.stored.get("valid")
-        if isinstance(valid, list) and all(map(is_tensor, valid)):
-            valid = np.array(valid)
-        return ignore_rows(labelled, ~valid) if isinstance(valid, np.ndarray) and valid.dtype == bool else labelled
+    def change(self, columns: Columns) -> Columns:
+        main, *others = self.grouping.required_groups(columns)
+        columns = _labelled(columns, main, "labels")
+        for group in (main, *others):
+            if group.kind == "tokens" and group.head.endswith(f"_{TOKENS}") and not group.is_decoders:
+                columns = _labelled(columns, group, f"{group.prefix}labels")
+        return without_loss(columns, fillers_of(columns), self.grouping)
 
     def spec(self) -> str:
         return "with_labels()"
 
-    def traits(self, upstream: Traits) -> Traits:
-        return upstream.but(labelled=True)
+    def key(self) -> Any:
+        """The first release overwrote labels, and knew one loss mask. Its key holds where that cannot have mattered."""
+        names = self.grouping.node.column_names()
+        special = [name for name in names or () if (role := by_name(name)) and role.kind != "per_token"]
+        plain = names is not None and TOKENS in names and set(special) <= {TOKENS, "attention_mask", "loss_mask"}
+        return self.spec() if plain and not self.columns else (self.spec(), KEY_REVISION, self.columns)
 
     def source_of(self, name: str) -> str | None:
-        return None if name == "labels" else name
+        return None if name.endswith("labels") else name
+
+    def declared(self, name: str, upstream: Node, guess: bool) -> Role | None:
+        return Role("labels") if name == "labels" else super().declared(name, upstream, guess)
+
+    def column_names(self, upstream: Node) -> Collection[str] | None:
+        names = upstream.column_names()
+        return None if names is None else [*names, "labels"]
+
+
+def _labelled(columns: Columns, group: Group, name: str) -> Columns:
+    given = name in columns and not is_null(columns, name)
+    if given and (name not in group.roles or name == group.head):
+        raise RowError(f"with_labels() would overwrite {name!r}, which are no labels of {group.head!r}: {_REMEDY}")
+    masks = [
+        mask for mask in group.named("attention_mask") if mask in ("attention_mask", f"{group.prefix}attention_mask")
+    ]
+    masks += group.named("loss_mask")
+    if has_boundaries(group.roles):  # position 0 marks a segment's start, and segment 0 the padding
+        masks += ["position_ids", "segment_ids"]
+    found = ragged_beside(columns, [group.head, *masks, *[name] * given])
+    ignored = None
+    for mask in masks:
+        ignored = found[mask].values == 0 if ignored is None else ignored | (found[mask].values == 0)
+    return with_value(columns, name, name if given else group.head, ignored)

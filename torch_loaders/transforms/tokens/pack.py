@@ -9,9 +9,9 @@ import numpy as np
 
 from ...core.column import Column
 from ...core.columns import Columns, Reader
-from ...core.errors import DataError, RowError, check_choice
+from ...core.errors import DataError, check_choice
 from ...core.indexed import Indexed
-from ...core.mapped import as_stream, describe_row, raise_at
+from ...core.mapped import as_stream
 from ...core.node import Node, lazy
 from ...core.permutation import hash_rows
 from ...core.ragged import Array, Ragged
@@ -19,15 +19,17 @@ from ...core.stream import Chunk, Context, Stream
 from ...core.tape import Pieces, cut_offsets
 from ..rules import check_known_lengths, check_rows, unsharded
 from .fit import pack_fit
-from .packed_rows import IndexedPacked, Packed, per_token_columns, per_token_names
+from .packed_rows import IndexedPacked, Packed
 
 _MOST_BARREN_CHUNKS = 10_000
 
 
-def pack(node: Node, length: int, method: str, boundaries: bool | None, drop_last: bool, overflow: str) -> Node:
+def pack(
+    node: Node, length: int, method: str, boundaries: bool | None, drop_last: bool, overflow: str, columns: Any
+) -> Node:
     check_choice("method", method, ["concat", "fit"])
     if method == "fit":
-        return pack_fit(node, length, boundaries, overflow)
+        return pack_fit(node, length, boundaries, overflow, columns)
     check_choice('overflow, with method="concat",', overflow, ["split"])
     check_rows(node, "pack()")
     node = unsharded(node, "pack()")
@@ -35,8 +37,8 @@ def pack(node: Node, length: int, method: str, boundaries: bool | None, drop_las
         check_known_lengths(node, "pack()")
         # Otherwise the number of rows would change with the epoch, or the plan would never end.
         if node.traits.same_rows and (not node.traits.endless or node.has_endless_tape):
-            return Pack(node, length, bool(boundaries), not drop_last)
-    return StreamPack(as_stream(node), length, bool(boundaries), not drop_last)
+            return Pack(node, length, bool(boundaries), not drop_last, columns)
+    return StreamPack(as_stream(node), length, bool(boundaries), not drop_last, columns)
 
 
 class _Concatenated(Packed):
@@ -66,6 +68,8 @@ class Pack(_Concatenated, IndexedPacked, stored_as="Pack"):
         return self.child.tape(epoch, self.names).pieces(*self._ranges(rows))
 
     def plan(self, rows: Array, epoch: int) -> Reader:
+        if not self.may_pad and not self.traits.endless:
+            self.counts.add("dropped_tokens", self.tokens % self.row_length, ("epoch", epoch))
         read_joined = self.child.tape(epoch, self.names).plan(*self._ranges(rows))
         return self.finishing(read_joined, self.pieces(rows, epoch) if self.boundaries else None)
 
@@ -80,14 +84,9 @@ class StreamPack(_Concatenated, Stream, stored_as="StreamPack"):
         held: list[Columns] = []
         tokens, barren = -used, 0
         for chunk in self.child.read(context, position):
-            try:
-                names = names or per_token_names(chunk.columns, self.boundaries)
-                raggeds = per_token_columns(chunk.columns, names)
-            except RowError as error:
-                raise_at(error, describe_row(chunk.columns, error.index), self)
-            documents = chunk.columns.keep(names)
-            held.append(documents.updated(raggeds, documents.dtypes))
-            offsets = raggeds[names[0]].offsets
+            names, documents = self.documents_of(chunk.columns, names)
+            held.append(documents)
+            offsets = documents.ragged(names[0]).offsets
             tokens += int(offsets[-1])
             barren = 0 if offsets[-1] else barren + 1
             if barren > _MOST_BARREN_CHUNKS and self.traits.endless:
@@ -105,6 +104,8 @@ class StreamPack(_Concatenated, Stream, stored_as="StreamPack"):
             held = [held[-1].slice(first, len(documents))]
         if self.may_pad and tokens > 0:
             yield Chunk(self._rows(Columns.concat(held), used, tokens), [position, used, names])
+        elif tokens > 0:
+            self.counts.add("dropped_tokens", tokens, (f"reader {context.reader}", context.epoch))
 
     def _rows(self, documents: Columns, used: int, tokens: int) -> Columns:
         bounds = np.append(np.arange(0, tokens, self.row_length), tokens)

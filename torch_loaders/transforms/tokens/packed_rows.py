@@ -2,69 +2,94 @@
 
 from __future__ import annotations
 
-from typing import Any
+import warnings
+from collections.abc import Collection, Sequence
+from typing import Any, Self
 
 import numpy as np
 
-from ...core.column import Column, is_sequence, to_values
+from ...core.column import Column
 from ...core.columns import Columns, Reader
-from ...core.errors import RowError, check_int
-from ...core.indexed import Indexed, Span, check_aligned
+from ...core.counts import Counts
+from ...core.errors import DataError, RowError, check_int
+from ...core.indexed import Indexed, Span
+from ...core.mapped import describe_row, raise_at
 from ...core.node import Node, lazy
 from ...core.ragged import Array, Ragged, offsets_of
+from ...core.role import IGNORED, OTHER, SUPERVISION, Role, check_none_left_out, ragged_beside
 from ...core.tape import Pieces
-from .labels import with_ignored
-from .padding import fill_value, padded, sequence_names, token_column
+from .groups import Grouping, has_boundaries, is_null
+from .padding import INT64, KEY_REVISION, Padding, padded, with_value
 
-_PROBED_ROWS = 256
-LOSS_MASK = "loss_mask"  # never dropped, even if only late rows have it: the model would train on what it hides
-_ALWAYS_PER_TOKEN = ("attention_mask", LOSS_MASK, "token_type_ids")
 _LONG_PIECE = 200  # from this mean length on, copying a slice for each piece is quicker
-_INT64 = np.dtype(np.int64)
 
 
-def per_token_names(columns: Columns, boundaries: bool) -> list[str]:
-    """The token column, and those as long as it in most of these rows. A later row that differs is then an error."""
-    tokens = token_column(columns)
-    lengths = columns.ragged(tokens).lengths
-    replaced = ("attention_mask", "position_ids", "segment_ids") if boundaries else ()
-    names = [tokens]
-    for name in sequence_names(columns):
-        if name != tokens and name not in replaced:
-            found = np.array([len(row) if is_sequence(row) else -1 for row in to_values(columns.stored[name])])
-            if name in _ALWAYS_PER_TOKEN or 2 * np.count_nonzero(found == lengths) > len(lengths):
-                names.append(name)
-    return names
-
-
-def per_token_columns(columns: Columns, names: list[str]) -> dict[str, Ragged]:
-    """The columns `names` of a stream's rows, which must fit the earlier rows that the names came from."""
-    if LOSS_MASK in columns and LOSS_MASK not in names:
-        raise RowError(f"earlier rows had no column {LOSS_MASK!r}: give it to all, or select() without it")
-    raggeds = {name: columns.ragged(name) for name in names}
-    check_aligned({name: ragged.lengths for name, ragged in raggeds.items()})
-    return raggeds
+_TARGETS = (
+    "pack() would drop `labels`, which are targets with a length of their own: join prompt and answer into one text "
+    "with a loss_mask, use bucket() or pad(), or select() without them"
+)
 
 
 class Packed(Node):
     """The options of `pack`, and the layout of its rows."""
 
-    def __init__(self, child: Any, row_length: int, boundaries: bool, may_pad: bool) -> None:
+    def __init__(self, child: Any, row_length: int, boundaries: bool, may_pad: bool, columns: Any) -> None:
         self.child, self.row_length = child, check_int("length", row_length, 1)
         self.boundaries, self.may_pad = boundaries, may_pad
-        self.traits = child.traits.but(
-            sources=1, sized=False, drops="pack() keeps only the columns that have one value for each token"
-        )
+        self.grouping, self.counts = Grouping(child, columns), Counts()
+        drops = "pack() keeps only the columns that have one value for each token"
+        self.traits = child.traits.but(sources=1, sized=False, drops=drops)
+        if (role := child.declared("labels", guess=False)) and role.kind == "targets":
+            raise ValueError(_TARGETS)
+
+    def over(self, *children: Any) -> Self:
+        return self.replaced(child=children[0], grouping=Grouping(children[0], self.grouping.chosen))
+
+    def for_sample(self) -> Node:
+        return self if isinstance(self, Indexed) else self.replaced(child=self.child.for_sample(), counts=Counts())
+
+    def counters(self) -> Sequence[Counts]:
+        return [self.counts]
+
+    def declared(self, name: str, guess: bool) -> Role | None:
+        return Role("labels") if name == "labels" else self.grouping.passed_on(name, guess)
+
+    def names_to_pack(self, rows: Columns) -> list[str]:
+        """The main group's columns. Other tokens come along: if they do not line up, that is an error and no loss."""
+        main, *others = self.grouping.required_groups(rows)
+        if any(group.kind in ("targets", "labels") for group in others):
+            raise RowError(_TARGETS)
+        names = [name for group in (main, *others) if group is main or group.kind == "tokens" for name in group.roles]
+        if "labels" in rows and "labels" not in names and not is_null(rows, "labels"):
+            warnings.warn(
+                "pack() drops `labels`, as it holds a class: select() the other columns to say so", stacklevel=2
+            )
+        replaced = ("position_ids", "segment_ids") if self.boundaries and not has_boundaries(names) else ()
+        return [name for name in names if name not in replaced]
+
+    def key(self) -> Any:
+        """The first release's key holds unless rows are padded, or come with padding that the step must mask."""
+        if self.may_pad or self.grouping.chosen:
+            return self.spec(), Padding(self.grouping.node, self.grouping.chosen).key()
+        names = set(self.grouping.node.column_names() or self.grouping.sample)
+        if "labels" in names:
+            self.names_to_pack(self.grouping.sample)  # refuses targets, which a cache of the first release lacks
+        masked = self.boundaries or not names.isdisjoint(set(SUPERVISION) - {"attention_mask"})
+        repacked = self.boundaries and has_boundaries(names)
+        return (self.spec(), KEY_REVISION) if repacked or (masked and "attention_mask" in names) else self.spec()
 
     def finish(self, joined: Columns, piece_lengths: Array, piece_offsets: Array) -> Columns:
         """Dense rows from ragged ones, where row i is made of pieces `piece_offsets[i]:piece_offsets[i + 1]`."""
         tokens = next(iter(joined))
         first = joined.ragged(tokens)
+        padding = _padding_of(joined)
+        if padding is not None:
+            joined = self._without_loss(joined, padding)
         if self.boundaries:
-            joined = self._with_boundaries(joined, first, piece_lengths, piece_offsets)
+            joined = self._with_boundaries(joined, first, piece_lengths, piece_offsets, padding)
         elif self.may_pad and "attention_mask" not in joined:
             mask = first.with_values(np.ones(len(first.values), np.uint8))
-            joined = joined.updated({"attention_mask": mask}, {"attention_mask": _INT64})
+            joined = joined.updated({"attention_mask": mask}, {"attention_mask": INT64})
         full = len(first.values) == len(joined) * self.row_length
         dense: dict[str, Column] = {}
         for name in joined:
@@ -72,12 +97,25 @@ class Packed(Node):
             if full:
                 dense[name] = ragged.values.reshape(len(joined), self.row_length, *ragged.values.shape[1:])
             else:
-                fill = fill_value(name, tokens, self.pad_id)
+                role = self.grouping.role_here(name, guess=False) or Role("sequence")
+                fill = Padding(self.child).fill(name, role, name == tokens)
                 dtype = ragged.values.dtype if fill == 0 else joined.dtype(name)
                 dense[name] = padded(ragged, self.row_length, fill, dtype, name)
         return Columns(dense, len(joined), joined.dtypes, joined.origin)
 
-    def _with_boundaries(self, joined: Columns, tokens: Ragged, lengths: Array, offsets: Array) -> Columns:
+    def _without_loss(self, joined: Columns, where: Array) -> Columns:
+        """Labels that are floats stay, as they have no value that means "ignore"."""
+        for name in list(joined)[1:]:
+            kind = (self.grouping.role_here(name, guess=False) or OTHER).kind
+            if kind == "loss_mask" or (kind == "labels" and joined.ragged(name).values.dtype.kind in "iu"):
+                joined = with_value(joined, name, name, where, 0 if kind == "loss_mask" else IGNORED)
+        return joined
+
+    def _with_boundaries(
+        self, joined: Columns, tokens: Ragged, lengths: Array, offsets: Array, padding: Array | None
+    ) -> Columns:
+        if padding is not None or has_boundaries(joined):
+            lengths, offsets = _divided(joined, lengths, tokens.offsets, padding)
         narrow = np.uint16 if self.row_length < 2**16 else np.uint32
         starts = offsets_of(lengths)[:-1]
         if narrow is np.uint16 and len(tokens.values) > _LONG_PIECE * len(lengths):
@@ -87,10 +125,48 @@ class Packed(Node):
             positions = _counting(len(tokens.values), narrow) - np.repeat(starts.astype(narrow), lengths)
         numbers = np.arange(offsets[0] + 1, offsets[-1] + 1) - offsets[:-1].repeat(offsets[1:] - offsets[:-1])
         segments = numbers.astype(narrow).repeat(lengths)
+        if padding is not None:
+            counted = np.cumsum(~padding[starts])  # runs of padding take no number
+            numbers = counted - np.append(0, counted)[offsets[:-1]].repeat(np.diff(offsets))
+            segments = numbers.astype(narrow).repeat(lengths)
+            positions[padding] = segments[padding] = 0
         added = {"position_ids": tokens.with_values(positions), "segment_ids": tokens.with_values(segments)}
-        joined = joined.updated(added, dict.fromkeys(added, _INT64))
-        has_ids = "labels" in joined and joined.ragged("labels").values.dtype.kind in "iu"
-        return with_ignored(joined, "labels", starts) if has_ids else joined
+        if "attention_mask" in joined:  # beside the segments, it would let documents attend to each other
+            joined = joined.keep(name for name in joined if name != "attention_mask")
+        if "labels" in joined and joined.ragged("labels").values.dtype.kind in "iu":
+            joined = with_value(joined, "labels", "labels", starts)
+        return joined.updated(added, dict.fromkeys(added, INT64))
+
+    def documents_of(self, rows: Columns, names: list[str] | None) -> tuple[list[str], Columns]:
+        """For a stream: the columns to pack, which its first rows decide, and those columns of `rows`, all ragged."""
+        try:
+            names = names or self.names_to_pack(rows)
+            check_none_left_out(rows, names)
+            raggeds = ragged_beside(rows, names)
+        except RowError as error:
+            raise_at(error, describe_row(rows, error.index), self)
+        dtypes = {name: rows.dtypes[name] for name in names if name in rows.dtypes}
+        return names, Columns(dict(raggeds), len(rows), dtypes, rows.origin)
+
+
+def _padding_of(joined: Columns) -> Array | None:
+    """Which tokens are padding that the documents came with, if any."""
+    name = "segment_ids" if has_boundaries(joined) else "attention_mask"
+    if name not in joined or (mask := joined.ragged(name).values).ndim > 1 or mask.all():
+        return None
+    return mask == 0
+
+
+def _divided(joined: Columns, lengths: Array, row_offsets: Array, padding: Array | None) -> tuple[Array, Array]:
+    """The pieces' lengths and offsets, once they are also cut at padding and at boundaries that they came with."""
+    begins = np.zeros(row_offsets[-1], bool)
+    begins[offsets_of(lengths)[:-1]] = True
+    if has_boundaries(joined):
+        begins |= joined.ragged("position_ids").values == 0
+    if padding is not None:
+        begins[1:] |= padding[1:] != padding[:-1]
+    starts = np.flatnonzero(begins)
+    return np.diff(starts, append=len(begins)), starts.searchsorted(row_offsets)
 
 
 def _counting(count: int, dtype: Any) -> Array:
@@ -109,24 +185,22 @@ class IndexedPacked(Packed, Indexed):
     def pieces(self, rows: Array, epoch: int) -> Pieces:
         raise NotImplementedError
 
-    def probed_rows(self) -> Array:
-        """From all over the data, unless it has no end, or is in parts that each read would have to open."""
-        count = min(self.child.length, _PROBED_ROWS)
-        if self.traits.endless or self.child.stored_names():
-            return np.arange(count)
-        return np.linspace(0, self.child.length - 1, count).astype(np.int64)
-
     @lazy
     def names(self) -> list[str]:
-        """The per-token columns, judged by `probed_rows`. Empty if there are none to judge by."""
-        rows = self.probed_rows()
-        if not len(rows):
-            return []
+        """The columns to pack. Empty if there are no rows to judge by."""
+        sample = self.grouping.sample
         try:
-            names = per_token_names(self.child.take(rows, 0), self.boundaries)
+            names = self.names_to_pack(sample) if len(sample) else []
         except RowError as error:
-            raise self.child.fault(error, rows, 0) from None
-        return names + [LOSS_MASK] * (LOSS_MASK in self.child.stored_names() and LOSS_MASK not in names)
+            raise DataError(f"{self.child.describe(0, 0)}: {error}") from None
+        late = [name for name in SUPERVISION if name in _known_names(self.child) and name not in sample]
+        return names + late if names else []
+
+    def column_names(self) -> Collection[str]:
+        return [
+            *self.names,
+            *(("position_ids", "segment_ids") if self.boundaries else ["attention_mask"] * self.may_pad),
+        ]
 
     def finishing(self, read_joined: Reader, pieces: Pieces | None) -> Reader:
         """A reader of finished rows. Only boundaries need the `pieces`."""
@@ -161,3 +235,9 @@ def narrow_spans(spans: list[Span], start: int, stop: int) -> list[Span]:
             narrowed.append(span._replace(start=span.start + max(start, 0), stop=span.start + min(stop, size)))
         start, stop = start - size, stop - size
     return narrowed
+
+
+def _known_names(node: Node) -> Collection[str]:
+    """Columns that some row has, although the sample may not."""
+    names = node.column_names()
+    return [name for child in node.children for name in _known_names(child)] if names is None else names

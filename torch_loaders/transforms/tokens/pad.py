@@ -9,34 +9,34 @@ from typing import Any
 from ...core.columns import Columns
 from ...core.errors import check_int
 from ...core.node import Node
-from ...core.ragged import Array
 from ...core.stage import Stage
-from .padding import pad_columns, sequence_names, token_column
+from .groups import GroupStage
+from .padding import Padding
 
 
-class Pad(Stage):
-    upstream: Node
+class Pad(GroupStage):
+    grouping: Padding
 
-    def __init__(self, length: int, values: Any, names: Sequence[str] | None) -> None:
+    def __init__(self, length: int, values: Any, columns: Sequence[str] | None) -> None:
+        super().__init__(columns)
         self.length = check_int("length", length, 1)
         fills = values.values() if isinstance(values, Mapping) else [0 if values is None else values]
         if not all(isinstance(fill, Real) for fill in fills):
             raise TypeError(f"values must be a number, or a dict from column names to numbers, not {values!r}")
         self.values = dict(values) if isinstance(values, Mapping) else values
-        self.names = [names] if isinstance(names, str) else list(names or ())
         self.rows_at_once = max((1 << 18) // self.length, 1)
 
     def bind(self, upstream: Node) -> Stage:
-        return self.replaced(upstream=upstream)
+        return self.replaced(grouping=Padding(upstream, self.columns, self.values))
 
-    def __call__(self, columns: Columns, keys: Array | None) -> Columns:
+    def change(self, columns: Columns) -> Columns:
         for name in self.values if isinstance(self.values, dict) else ():
             columns.require(name)
-        names = self.names or [token_column(columns), *sequence_names(columns)]
-        return pad_columns(columns, dict.fromkeys(names, self.length), self.upstream.pad_id, self.values)
+        self.grouping.required_groups(columns)
+        return self.grouping.pad(columns, self.length)
 
     def spec(self) -> str:
         return f"pad({self.length})"
 
     def key(self) -> Any:
-        return self.spec(), self.values, self.names
+        return self.spec(), self.values, self.columns, self.grouping.key()

@@ -1,4 +1,4 @@
-"""What `pack`, `pad` and `crop` share: finding the token column, and padding."""
+"""Padding the groups of a row, with a mask for each."""
 
 from __future__ import annotations
 
@@ -7,49 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from ...core.column import is_sequence
-from ...core.columns import ITEM, Columns
+from ...core.columns import Columns
 from ...core.errors import RowError
+from ...core.node import Node
 from ...core.ragged import Array, Ragged
+from ...core.role import IGNORED, TOKENS, Role, ragged_beside
+from .groups import Group, Grouping, has_boundaries, is_null, on_alike_rows
 
-TOKENS = "input_ids"
-IGNORED = -100
-"""The label that torch's cross entropy leaves out."""
-
-
-def sequence_names(columns: Columns) -> list[str]:
-    """The columns that hold a sequence of numbers in their rows, the token column first."""
-    if ITEM in columns:
-        raise RowError(f"this step needs rows that are dicts, found {type(columns.rows()[0]).__name__}")
-    names = [
-        name
-        for name, column in columns.stored.items()
-        if isinstance(column, Ragged)
-        or (column.ndim > 1 if isinstance(column, np.ndarray) else any(map(is_sequence, column)))
-    ]
-    return sorted(names, key=lambda name: name != TOKENS)
-
-
-def token_column(columns: Columns) -> str:
-    """`input_ids`, else the first column of sequences."""
-    if TOKENS in columns:
-        return TOKENS
-    if not (names := sequence_names(columns)):
-        raise RowError(f"no column {TOKENS!r}, and none of {list(columns)} holds lists of numbers: tokenize() first")
-    return names[0]
-
-
-def has_boundaries(columns: Columns) -> bool:
-    """BERT's rows have `segment_ids` too, with another meaning, but no `position_ids`."""
-    return "segment_ids" in columns and "position_ids" in columns
-
-
-def fill_value(name: str, tokens: str, pad_id: int | None, values: Any = None) -> Any:
-    if isinstance(values, Mapping) and name in values:
-        return values[name]
-    if name == tokens or name.endswith(TOKENS):
-        return (pad_id or 0) if values is None or isinstance(values, Mapping) else values
-    return IGNORED if name == "labels" else 0
+INT64 = np.dtype(np.int64)
+KEY_REVISION = 2
+"""In the cache keys of steps that pad. Those of the first release lacked the pad id, and padded other columns."""
 
 
 def padded(ragged: Ragged, width: int, fill: Any, dtype: np.dtype[Any] | None, name: str) -> Array:
@@ -62,22 +29,107 @@ def padded(ragged: Ragged, width: int, fill: Any, dtype: np.dtype[Any] | None, n
     return dense
 
 
-def pad_columns(columns: Columns, widths: Mapping[str, int], pad_id: int | None, values: Any = None) -> Columns:
-    """Pad each column of `widths`. If the tokens are among them, an `attention_mask` is added."""
-    tokens = next(iter(widths))
-    if TOKENS in widths or (TOKENS in columns and tokens in ("labels", "loss_mask")):
-        tokens = TOKENS
-    dense: dict[str, Any] = {}
-    for name, width in widths.items():
-        ragged = columns.ragged(name)
-        if (longer := np.flatnonzero(ragged.lengths > width)).size:
-            raise RowError(
-                f"column {name!r} has {ragged.lengths[longer[0]]} values, more than {width}: "
-                "crop() the rows first, or tokenize with max_length=",
-                int(longer[0]),
-            )
-        dense[name] = padded(ragged, width, fill_value(name, tokens, pad_id, values), columns.dtype(name), name)
-    if tokens not in widths or "attention_mask" in columns or has_boundaries(columns):
+def with_value(columns: Columns, name: str, source: str, where: Array | None, value: int = IGNORED) -> Columns:
+    """With column `name` set to a copy of `source` that has `value` at the tokens that `where` picks."""
+    ragged, dtype = columns.ragged(source), columns.dtype(source)
+    stored_as = ragged.values.dtype
+    if value and stored_as.kind != "f":
+        stored_as = np.dtype(np.int32) if np.can_cast(stored_as, np.int32) else INT64
+        dtype = dtype if name == source and dtype is not None and dtype.kind == "i" else INT64
+    values = ragged.values.astype(stored_as)
+    if where is not None:
+        values[where] = value
+    stored: Any = columns.stored[source]
+    column = values.reshape(stored.shape) if isinstance(stored, np.ndarray) else ragged.with_values(values)
+    return columns.updated({name: column}, {name: dtype or stored_as})
+
+
+class Padding(Grouping):
+    """Pads the columns that `node` gives. `values` is another pad id, or a value for each column."""
+
+    def __init__(self, node: Node, columns: Any = None, values: Any = None) -> None:
+        super().__init__(node, columns, only=True)
+        self.values = values
+
+    def key(self) -> Any:
+        """For the cache key of a step that pads: the pad id of every tokenizer upstream."""
+        return KEY_REVISION, self.chosen, list(dict.fromkeys(step.pad_id for step in self.node.walk()))
+
+    def fill(self, name: str, role: Role, is_main: bool) -> Any:
+        if isinstance(self.values, Mapping) and name in self.values:
+            return self.values[name]
+        if role.kind != "tokens" and not (is_main and role.kind == "sequence"):
+            return IGNORED if role.kind in ("labels", "targets") else 0
+        if self.values is not None and not isinstance(self.values, Mapping):
+            return self.values
+        return pad_id_of(role, self.node) or 0
+
+    def pad(self, columns: Columns, width: int | None = None) -> Columns:
+        """Each column of each group filled up to `width`, or to its own longest row. Rows without a mask get one."""
+        fills: dict[str, Any] = {}
+        columns = on_alike_rows(lambda rows: self._with_masks(rows, fills), columns)
+        dense = {}
+        for name, fill in fills.items():
+            ragged = columns.ragged(name)
+            if width is not None and (longer := np.flatnonzero(ragged.lengths > width)).size:
+                raise RowError(
+                    f"column {name!r} has {ragged.lengths[longer[0]]} values, more than {width}: "
+                    "crop() the rows first, or tokenize with max_length=",
+                    int(longer[0]),
+                )
+            dense[name] = padded(ragged, width or int(ragged.lengths.max()), fill, columns.dtype(name), name)
         return columns.updated(dense)
-    dense["attention_mask"] = (np.arange(widths[tokens]) < columns.ragged(tokens).lengths[:, None]).view(np.uint8)
-    return columns.updated(dense, {"attention_mask": np.dtype(np.int64)})
+
+    def _with_masks(self, columns: Columns, fills: dict[str, Any]) -> Columns:
+        """Add the masks that are missing, and note in `fills` what each column is to be padded with."""
+        groups = self.groups(columns)
+        for group in groups:
+            fills |= {name: self.fill(name, role, group is groups[0]) for name, role in group.roles.items()}
+            if not self.chosen:
+                columns = without_loss_on_padding(columns, group)
+            own = f"{group.prefix}attention_mask"
+            for name in _mask_names(group, groups[0], columns):
+                if own in group.roles:
+                    mask = columns.ragged(own).with_values((columns.ragged(own).values != 0).view(np.uint8))
+                else:
+                    tokens = columns.ragged(group.head)
+                    mask = tokens.with_values(np.ones(len(tokens.values), np.uint8))
+                columns, fills[name] = columns.updated({name: mask}, {name: INT64}), 0
+        return columns
+
+
+def pad_id_of(role: Role, node: Node) -> int | None:
+    """That of the tokenizer which made the column, or else of any upstream."""
+    own = role.pad_id() if callable(role.pad_id) else role.pad_id
+    return node.pad_id if own is None else own
+
+
+def _mask_names(group: Group, main: Group, columns: Columns) -> list[str]:
+    """The masks that `group` should have and lacks. Packed rows have `segment_ids` in place of one."""
+    names = []
+    if group is main and group.kind in ("tokens", "sequence") and not has_boundaries(columns):
+        names.append("attention_mask")
+    if group.kind == "targets" and (group is main or main.kind == "tokens"):  # after audio they may be CTC's
+        names.append("decoder_attention_mask")
+    if group.kind == "tokens" and group.head != TOKENS and (group is not main or group.head.endswith(TOKENS)):
+        names.append(f"{group.prefix}attention_mask")
+    return [name for name in names if name not in columns or is_null(columns, name)]
+
+
+def without_loss_on_padding(columns: Columns, group: Group) -> Columns:
+    """For rows that came padded. Only labels that repeat the padding go: others may be a longer target's."""
+    masks = group.named("attention_mask")
+    found = ragged_beside(columns, [group.head, *masks, *group.named("loss_mask")])
+    own = next((name for name in (f"{group.prefix}attention_mask", "attention_mask") if name in masks), None)
+    if own is None or found[own].values.ndim > 1:
+        return columns
+    padding, tokens = found[own].values == 0, found[group.head]
+    for name in group.named("loss_mask") if padding.any() else ():
+        columns = with_value(columns, name, name, padding, 0)
+    for name in group.named("labels"):
+        labels = columns.ragged(name)
+        if labels.values.ndim == tokens.values.ndim == 1 and (even := labels.lengths == tokens.lengths).any():
+            mine, theirs = np.repeat(even, labels.lengths), np.repeat(even, tokens.lengths)
+            copied = (labels.values[mine] == tokens.values[theirs]) | (labels.values[mine] == 0)
+            columns = with_value(columns, name, name, np.flatnonzero(mine)[padding[theirs] & copied])
+    return columns

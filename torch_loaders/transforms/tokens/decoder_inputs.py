@@ -8,8 +8,8 @@ from ...core.columns import Columns
 from ...core.errors import RowError, check_int
 from ...core.node import Node
 from ...core.ragged import Array, Ragged
+from ...core.role import IGNORED, Role
 from ...core.stage import Stage
-from .padding import IGNORED
 
 
 class DecoderInputs(Stage):
@@ -55,3 +55,11 @@ class DecoderInputs(Stage):
 
     def source_of(self, name: str) -> str | None:
         return None if name in ("decoder_input_ids", "decoder_attention_mask") else name
+
+    def declared(self, name: str, upstream: Node, guess: bool) -> Role | None:
+        made = {
+            "labels": Role("targets", "labels"),
+            "decoder_input_ids": Role("tokens", "decoder_input_ids"),
+            "decoder_attention_mask": Role("attention_mask", "decoder_input_ids"),
+        }
+        return made.get(name) or upstream.declared(name, guess)

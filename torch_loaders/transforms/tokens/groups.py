@@ -1,0 +1,191 @@
+"""The sequence groups of a row, on which `pack`, `crop`, `pad`, `bucket` and `with_labels` act."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...core.column import MISSING, is_sequence, to_values
+from ...core.columns import ITEM, Columns
+from ...core.errors import RowError
+from ...core.node import Node
+from ...core.ragged import Array, Ragged
+from ...core.role import OTHER, TOKENS, Role, by_name
+from ...core.roles import Roles, is_integer_list
+from ...core.stage import Stage
+
+_HEADS = ("tokens", "targets", "sequence")
+
+
+class Group(NamedTuple):
+    """A column of tokens, or of other steps, and the columns that run beside it."""
+
+    head: str
+    roles: dict[str, Role]  # of all its columns, `head` first
+
+    @property
+    def kind(self) -> str:
+        return self.roles[self.head].kind
+
+    @property
+    def prefix(self) -> str:
+        """What the names of its mask and labels start with."""
+        return "decoder_" if self.kind == "targets" else f"{self.head}_".removesuffix(f"{TOKENS}_")
+
+    @property
+    def is_decoders(self) -> bool:
+        return self.prefix == "decoder_"
+
+    def named(self, *kinds: str) -> list[str]:
+        return [name for name, role in self.roles.items() if role.kind in kinds and name != self.head]
+
+
+class Grouping(Roles):
+    """The roles that one step works with: those of `node`, but for what the user says with `columns=`.
+
+    `columns` names the tokens and what runs beside them. Labels and masks come along unasked, unless `only`.
+    """
+
+    def __init__(self, node: Node, columns: Any = None, only: bool = False) -> None:
+        super().__init__(node)
+        self.chosen, self.only = check_names(columns), only
+        heads = [name for name in self.chosen if (by_name(name) or Role("tokens")).kind == "tokens"]
+        self.head = TOKENS if TOKENS in heads else next(iter(heads), "")
+
+    def role_here(self, name: str, guess: bool = True) -> Role | None:
+        """None for a column that the sample lacks."""
+        named = by_name(name)
+        if name not in self.chosen:
+            return OTHER if self.chosen and (self.only or not named) else self.of(name, guess)
+        if name == self.head or (named and named.kind == "tokens"):
+            return Role("tokens", name, (self.node.declared(name, False) or OTHER).pad_id)
+        return named if named and named.group in self.chosen else Role(named.kind if named else "per_token")
+
+    def passed_on(self, name: str, guess: bool) -> Role | None:
+        """The role of a column after the step, which may have hidden how it lines up."""
+        return self.role_here(name, guess) if name in self.chosen and not self.only else self.of(name, guess)
+
+    def groups(self, columns: Columns) -> list[Group]:
+        """The groups among `columns`, the main one first."""
+        for name in self.chosen:
+            columns.ragged(name)
+        names = sequence_names(columns)
+        roles = {name: self.role_here(name) or _by_type(columns, name) for name in names}
+        heads = [name for name in names if roles[name].kind in _HEADS or roles[name].group == name]
+        if len(heads) > 1 and not self.chosen and TOKENS not in heads:  # not by the order of some row's keys
+            order = [*self.sampled, *sorted(heads)]
+            heads.sort(key=lambda name: (roles[name].kind in ("targets", "labels"), order.index(name)))
+        if not heads and not self.chosen:  # with nothing else to act on, a step is meant for the first plain array
+            heads = [name for name in names if not by_name(name) and _first_array(columns, name).ndim < 3][:1]
+            roles |= {name: Role("sequence", name) for name in heads}
+        groups = {head: Group(head, {head: roles[head]}) for head in heads}
+        for name, role in roles.items():
+            if name not in groups and role.kind not in ("class", "other"):
+                head = role.group if role.group in groups else next(iter(heads), name)
+                groups.setdefault(head, Group(head, {})).roles[name] = role
+        return list(groups.values())
+
+    def required_groups(self, columns: Columns) -> list[Group]:
+        if TOKENS in columns and not self.chosen and TOKENS not in sequence_names(columns):
+            columns.ragged(TOKENS)
+        if groups := self.groups(columns):
+            return groups
+        raise RowError(
+            f"no column {TOKENS!r}, and none of {list(columns)} holds lists of numbers: "
+            "tokenize() first, or name one with columns="
+        )
+
+
+def check_names(columns: Any) -> list[str]:
+    names = [columns] if isinstance(columns, str) else list(columns or ())
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"columns must be a list of column names, not {columns!r}")
+    return names
+
+
+def sequence_names(columns: Columns) -> list[str]:
+    """The columns that hold an array in some row, `input_ids` first."""
+    if ITEM in columns:
+        raise RowError(f"this step needs rows that are dicts, found {type(columns.rows()[0]).__name__}")
+    names = [
+        name
+        for name, column in columns.stored.items()
+        if isinstance(column, Ragged)
+        or (column.ndim > 1 if isinstance(column, np.ndarray) else any(map(is_sequence, column)))
+    ]
+    return sorted(names, key=lambda name: name != TOKENS)
+
+
+def _first_array(columns: Columns, name: str) -> Any:
+    return next(filter(is_sequence, to_values(columns.stored[name])))
+
+
+def _by_type(columns: Columns, name: str) -> Role:
+    """For a column that the sample did not show."""
+    if named := by_name(name):
+        return named
+    return Role("sequence", name) if is_integer_list(_first_array(columns, name)) else OTHER
+
+
+def has_boundaries(names: Container[str]) -> bool:
+    """BERT's rows have `segment_ids` too, with another meaning, but no `position_ids`."""
+    return "segment_ids" in names and "position_ids" in names
+
+
+def is_null(columns: Columns, name: str) -> bool:
+    """Whether the column holds only None, which is how Parquet says that rows lack it."""
+    return isinstance(column := columns.stored[name], list) and all(value is None for value in column)
+
+
+def on_alike_rows(change: Callable[[Columns], Columns], columns: Columns) -> Columns:
+    """`change` of each set of rows that hold arrays of the same types in the same columns, merged again.
+
+    So what happens to a row never depends on the rows beside it. A set does not have the columns that its rows lack.
+    """
+    lists = {name: column for name, column in columns.stored.items() if isinstance(column, list)}
+    lists = {
+        name: column for name, column in lists.items() if MISSING in map(_form, column) or any(map(is_sequence, column))
+    }
+    if not lists or ITEM in columns:
+        return change(columns)
+    sets: dict[Any, list[int]] = {}
+    for row, forms in enumerate(zip(*(map(_form, column) for column in lists.values()), strict=True)):
+        sets.setdefault(forms, []).append(row)
+    results, failures = [], []
+    for forms, rows in sets.items():
+        lacking = {name for name, form in zip(lists, forms, strict=True) if form is MISSING}
+        try:
+            results.append(change(columns.take(np.array(rows)).keep(name for name in columns if name not in lacking)))
+        except RowError as error:
+            error.index = rows[error.index]
+            failures.append(error)
+    if failures:
+        raise min(failures, key=lambda error: error.index)
+    return Columns.merge(results, np.concatenate(list(sets.values())))
+
+
+def _form(value: Any) -> Any:
+    return (str(value.dtype), tuple(value.shape[1:])) if is_sequence(value) else value if value is MISSING else None
+
+
+class GroupStage(Stage):
+    """A stage that acts on sequence groups. `change` gets rows that all have the same columns."""
+
+    grouping: Grouping
+
+    def __init__(self, columns: Any) -> None:
+        self.columns = check_names(columns)
+
+    def bind(self, upstream: Node) -> Stage:
+        return self.replaced(grouping=Grouping(upstream, self.columns))
+
+    def change(self, columns: Columns) -> Columns:
+        raise NotImplementedError
+
+    def __call__(self, columns: Columns, keys: Array | None) -> Columns:
+        return on_alike_rows(self.change, columns)
+
+    def declared(self, name: str, upstream: Node, guess: bool) -> Role | None:
+        return self.grouping.passed_on(name, guess)
