@@ -116,9 +116,8 @@ class DataLoader(DataLoaderBase):
 
         self._source = Records(dataset, plain=True)
         builtin = self._worker is parse_features
-        source = self._source.replaced(in_place=("moments", "codes")) if builtin else self._source
-        self._records = self._in_order(source)
-        self._most_dropped = max(2 * -(-source.length // self.num_shards), _MOST_DROPPED)
+        self._records = self._in_order(self._source)
+        self._most_dropped = max(2 * -(-self._source.length // self.num_shards), _MOST_DROPPED)
         stage = _Tossed if builtin else _Worked
         self._results = self._records._staged(stage(self._worker, self.seed + self.shard_id))
         self._used = [0]  # records behind the batches received, since the loaded state

@@ -1,15 +1,13 @@
-"""The records of a codewithgpu folder: protobuf messages of one small schema, coded without protobuf.
-
-A record is a map: repeated field 1 of entries {1: key, 2: value}. A value holds one of 1: bytes, 2: float32, 3: int64,
-4: a list (repeated field 1 of values), 5: a map. What is absent reads as zero or empty.
-"""
+"""The records of a codewithgpu folder: protobuf messages that map names to values. An absent value is zero or empty."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import numbers
 import operator
 import struct
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,11 +15,19 @@ import numpy as np
 Features = Any
 """A type's name, `[features]` for a list, or `{name: features}` for a map."""
 
-Decoder = Callable[[memoryview, int, int], Any]
+Decoder = Callable[[memoryview], dict[str, Any]]
 
-_BYTES, _FLOAT, _INT, _LIST, _MAP = 0x0A, 0x15, 0x18, 0x22, 0x2A  # the tags of a value's fields
-_FIRST, _SECOND = 0x0A, 0x12  # the tags of fields 1 and 2 where they hold a length
-_FLOAT32 = struct.Struct("<f")
+# The same on the wire as codewithgpu's record.proto, whose generated code loads only under protobuf 3.
+_SCHEMA = """name: "torch_loaders/record.proto" package: "torch_loaders"
+message_type {name: "Map" field {number: 1 name: "entries" type_name: "Entry" label: LABEL_REPEATED}}
+message_type {name: "List" field {number: 1 name: "values" type_name: "Value" label: LABEL_REPEATED}}
+message_type {name: "Entry"
+    field {number: 1 name: "key" type: TYPE_BYTES} field {number: 2 name: "value" type_name: "Value"}}
+message_type {name: "Value"
+    field {number: 1 name: "bytes" type: TYPE_BYTES} field {number: 2 name: "float32" type: TYPE_FLOAT}
+    field {number: 3 name: "int64" type: TYPE_INT64}
+    field {number: 4 name: "list" type_name: "List"} field {number: 5 name: "map" type_name: "Map"}}
+"""
 _DEEPEST = 32
 _NAMES = {"BYTES": "BYTES", "STRING": "STRING"}
 _NAMES |= dict.fromkeys(("FLOAT", "FLOAT32", "FLOAT64"), "FLOAT32") | dict.fromkeys(("INT", "INT32", "INT64"), "INT64")
@@ -42,144 +48,68 @@ def check_features(features: Features, where: str = "features", depth: int = 0) 
     raise ValueError(f"{where} must be 'bytes', 'string', 'float32', 'int64', [type] or a dict, not {features!r:.60}")
 
 
-# Decoding. Each function reads `data[at:end]`, and raises ValueError or IndexError on damage.
+@functools.cache
+def _message_class(name: str) -> Any:
+    from google.protobuf import descriptor_pb2, message_factory, text_format
+
+    schema = text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto())
+    return message_factory.GetMessages([schema])[f"torch_loaders.{name}"]
 
 
-def record_decoder(features: Features, arrays: bool, in_place: Collection[str] = ()) -> Decoder:
-    """With `arrays`, lists of numbers become arrays and floats stay float32; without, all values are Python's own.
+def record_decoder(features: Features, arrays: bool) -> Decoder:
+    """A function from a record's bytes to its fields, which raises ValueError on damage.
 
-    The fields `in_place`, where they hold bytes, come as views of the data.
+    With `arrays`, lists of numbers become arrays and floats stay float32; without, all values are Python's own.
     """
-    fields = {
-        name.encode(): (name, _view if name in in_place and inner == "BYTES" else _value_decoder(inner, arrays))
-        for name, inner in features.items()
-    }
-    by_head = {_field(_FIRST, key) + bytes([_SECOND]): field for key, field in fields.items() if len(key) < 128}
-    absent = dict.fromkeys(features)
+    from google.protobuf.message import DecodeError
 
-    def decode(data: memoryview, at: int, end: int) -> dict[str, Any]:
-        record = absent.copy()
-        while at < end:
-            at, stop = _delimited(data, at, end, _FIRST)
-            start = at + data[at + 1] + 3
-            if field := by_head.get(data[at:start].tobytes()):  # a short key, and then the value, to the entry's end
-                while data[start] > 127:
-                    start += 1
-                record[field[0]] = field[1](data, start + 1, stop)
-            else:
-                start, at = _delimited(data, at, stop, _FIRST)
-                if (field := fields.get(data[start:at].tobytes())) and at < stop:
-                    record[field[0]] = field[1](data, *_delimited(data, at, stop, _SECOND))
-            at = stop
-        for name, decode_value in fields.values():
-            if record[name] is None:
-                record[name] = decode_value(data, 0, 0)
-        return record
+    parse, decode_map = _message_class("Map").FromString, _map_decoder(features, arrays)
+
+    def decode(data: memoryview) -> dict[str, Any]:
+        try:
+            message = parse(data)
+        except DecodeError:
+            raise ValueError("it is cut off, or is no protobuf message") from None
+        message.DiscardUnknownFields()
+        if message.ByteSize() != len(data):  # protobuf passes over a damaged tag, and its value would read as zero
+            raise ValueError("it holds bytes that belong to no field")
+        return decode_map(message)
 
     return decode
 
 
-def _varint(data: memoryview, at: int) -> tuple[int, int]:
-    number = 0
-    for shift in range(0, 70, 7):
-        byte = data[at]
-        at += 1
-        number |= (byte & 127) << shift
-        if byte < 128:
-            return number, at
-    raise ValueError("a number is longer than ten bytes")
+def _map_decoder(features: dict[str, Features], arrays: bool) -> Callable[[Any], dict[str, Any]]:
+    fields = [(name, name.encode(), _value_decoder(inner, arrays)) for name, inner in features.items()]
+    absent = _message_class("Value")()
+
+    def decode(message: Any) -> dict[str, Any]:
+        values = {entry.key: entry.value for entry in message.entries}
+        return {name: decode_value(values.get(key, absent)) for name, key, decode_value in fields}
+
+    return decode
 
 
-def _delimited(data: memoryview, at: int, end: int, tag: int) -> tuple[int, int]:
-    """Where the content of the field at `at` starts and stops."""
-    if data[at] != tag:
-        raise _unexpected(data[at], tag)
-    size = data[at + 1]
-    if size < 128:
-        at += 2
-    elif (second := data[at + 2]) < 128:
-        size, at = size - 128 + (second << 7), at + 3
-    else:
-        size, at = _varint(data, at + 1)
-    if at + size > end:
-        raise ValueError("a field runs past its end")
-    return at, at + size
-
-
-def _unexpected(found: int, expected: int) -> ValueError:
-    return ValueError(f"found the tag {found:#04x} where the features in METADATA call for {expected:#04x}")
-
-
-def _view(data: memoryview, at: int, end: int) -> memoryview:
-    if at != end:
-        at, stop = _delimited(data, at, end, _BYTES)
-        if stop != end:
-            raise ValueError("a value is shorter than its field")
-    return data[at:end]
-
-
-def _bytes(data: memoryview, at: int, end: int) -> bytes:
-    return _view(data, at, end).tobytes()
-
-
-def _string(data: memoryview, at: int, end: int) -> str:
-    return str(_view(data, at, end), "utf-8")
-
-
-def _float(data: memoryview, at: int, end: int) -> float:
-    if at == end:
-        return 0.0
-    if data[at] != _FLOAT or end - at != 5:
-        raise _unexpected(data[at], _FLOAT)
-    return _FLOAT32.unpack(data[at + 1 : end])[0]
-
-
-def _int(data: memoryview, at: int, end: int) -> int:
-    if at == end:
-        return 0
-    if data[at] != _INT:
-        raise _unexpected(data[at], _INT)
-    if end - at == 2 and (number := data[at + 1]) < 128:
-        return number
-    number, at = _varint(data, at + 1)
-    if at != end or number >> 64:
-        raise ValueError("an integer does not fit its field")
-    return number - (number >> 63 << 64)
-
-
-def _value_decoder(features: Features, arrays: bool) -> Decoder:
+def _value_decoder(features: Features, arrays: bool) -> Callable[[Any], Any]:
+    convert: Any = None
     if isinstance(features, dict):
-        decode_map = record_decoder(features, arrays)
-        return lambda data, at, end: decode_map(data, *(_delimited(data, at, end, _MAP) if at < end else (0, 0)))
-    if isinstance(features, list):
-        return _list_decoder(features[0], arrays)
-    if arrays and features == "FLOAT32":
-        return lambda data, at, end: np.float32(_float(data, at, end))
-    return {"BYTES": _bytes, "STRING": _string, "FLOAT32": _float, "INT64": _int}[features]
+        field, convert = "map", _map_decoder(features, arrays)
+    elif isinstance(features, list):
+        as_array = arrays and features[0] in ("INT64", "FLOAT32")
+        each = _value_decoder(features[0], arrays and not as_array)
+        collect: Any = functools.partial(np.fromiter, dtype=features[0].lower()) if as_array else list
+        field, convert = "list", lambda message: collect(map(each, message.values))
+    elif features == "STRING":
+        field, convert = "bytes", bytes.decode
+    else:
+        field, convert = features.lower(), np.float32 if arrays and features == "FLOAT32" else None
 
-
-def _list_decoder(features: Features, arrays: bool) -> Decoder:
-    dtype = np.dtype(features.lower()) if arrays and features in ("INT64", "FLOAT32") else None
-    decode_value = _value_decoder(features, arrays and dtype is None)
-    small_int = bytes([_FIRST, 2, _INT]) if features == "INT64" else None  # how a number below 128 starts
-
-    def decode(data: memoryview, at: int, end: int) -> Any:
-        values = []
-        if at < end:
-            at, end = _delimited(data, at, end, _LIST)
-        while at < end:
-            if data[at : at + 3] == small_int and (number := data[at + 3]) < 128:
-                values.append(number)
-                at += 4
-                continue
-            start, at = _delimited(data, at, end, _FIRST)
-            values.append(decode_value(data, start, at))
-        return values if dtype is None else np.array(values, dtype)
+    def decode(value: Any) -> Any:
+        content = getattr(value, field)
+        if not value.HasField(field) and (others := value.ListFields()):
+            raise ValueError(f"found {others[0][0].name} where the features in METADATA call for {field}")
+        return convert(content) if convert else content
 
     return decode
-
-
-# Encoding
 
 
 def features_of(value: Any, where: str = "the record") -> Features:
@@ -196,52 +126,38 @@ def features_of(value: Any, where: str = "the record") -> Features:
     raise ValueError(f"cannot tell the type of {where} from {value!r:.60}: pass features=")
 
 
-def encode_record(record: Any, features: Features, prefix: str = "") -> bytes:
+def encode_record(record: Any, features: Features) -> bytes:
     """Raises ValueError, naming the field, for what the features cannot hold."""
+    return _message_class("Map")(entries=_entries(record, features, "")).SerializeToString()
+
+
+def _entries(record: Any, features: Features, prefix: str) -> list[dict[str, Any]]:
     if not isinstance(record, Mapping):
         raise ValueError(f"{prefix.rstrip('.') or 'a record'} must be a dict, not {record!r:.60}")
-    entries = []
-    for name, value in record.items():
-        if name not in features:
-            raise ValueError(f"the field {f'{prefix}{name}'!r} is not among the features {list(features)}")
-        encoded = _encode_value(_plain(value), features[name], f"{prefix}{name}")
-        entries.append(_field(_FIRST, _field(_FIRST, name.encode()) + _field(_SECOND, encoded)))
-    return b"".join(entries)
+    if unknown := [f"{prefix}{name}" for name in record if name not in features]:
+        raise ValueError(f"the field {unknown[0]!r} is not among the features {list(features)}")
+    return [{"key": name.encode(), "value": _value(record[name], features[name], prefix + name)} for name in record]
+
+
+def _value(value: Any, features: Features, name: str) -> dict[str, Any]:
+    """The fields of a `Value` message. An empty list or map sets none, as in codewithgpu's files."""
+    if isinstance(features, dict):
+        entries = _entries(value, features, f"{name}.")
+        return {"map": {"entries": entries}} if entries else {}
+    value = _plain(value)
+    if isinstance(features, list) and isinstance(value, list | tuple):
+        return {"list": {"values": [_value(each, features[0], name) for each in value]}} if value else {}
+    with contextlib.suppress(TypeError, OverflowError, UnicodeError, struct.error):
+        if features == "STRING" and isinstance(value, str):
+            return {"bytes": value.encode()}
+        if features == "BYTES" and isinstance(value, bytes | bytearray | memoryview):
+            return {"bytes": bytes(value)}
+        if features == "FLOAT32" and struct.pack("<f", value):  # protobuf would store too large a number as inf
+            return {"float32": float(value)}
+        if features == "INT64" and -(2**63) <= operator.index(value) < 2**63:
+            return {"int64": operator.index(value)}
+    raise ValueError(f"the field {name!r} is {features}, which cannot hold {value!r:.60}")
 
 
 def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "dtype") else value
-
-
-def _encode_varint(number: int) -> bytes:
-    encoded = bytearray()
-    while number > 127:
-        encoded.append(number & 127 | 128)
-        number >>= 7
-    encoded.append(number)
-    return bytes(encoded)
-
-
-def _field(tag: int, content: bytes) -> bytes:
-    return bytes([tag]) + _encode_varint(len(content)) + content
-
-
-def _encode_value(value: Any, features: Features, name: str) -> bytes:
-    if isinstance(features, dict):
-        content = encode_record(value, features, f"{name}.")
-        return _field(_MAP, content) if content else b""
-    if isinstance(features, list) and isinstance(value, list | tuple):
-        content = b"".join(_field(_FIRST, _encode_value(_plain(each), features[0], name)) for each in value)
-        return _field(_LIST, content) if content else b""
-    try:
-        if features == "STRING" and isinstance(value, str):
-            return _field(_BYTES, value.encode())
-        if features == "BYTES" and isinstance(value, bytes | bytearray | memoryview):
-            return _field(_BYTES, bytes(value))
-        if features == "FLOAT32":
-            return bytes([_FLOAT]) + _FLOAT32.pack(value)
-        if features == "INT64" and -(2**63) <= operator.index(value) < 2**63:
-            return bytes([_INT]) + _encode_varint(value % 2**64)
-    except (TypeError, OverflowError, UnicodeError, struct.error):
-        pass
-    raise ValueError(f"the field {name!r} is {features}, which cannot hold {value!r:.60}")

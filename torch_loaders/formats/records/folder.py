@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import functools
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -47,25 +47,19 @@ class RecordFolder:
         self.extents = np.concatenate([np.zeros((0, 2), np.int64), *extents])
         if len(self.extents) != entries:
             raise DataError(f"{path}: {METADATA} counts {entries} records, but the indexes hold {len(self.extents)}")
-        self._maps: dict[int, memoryview] = {}
+        files = self.data  # the cache must not refer to `self`, or its maps would outlive the folder
+        self._mapped = functools.lru_cache(_MOST_MAPPED)(lambda number: map_bytes(files[number]).data)
 
     def files_of(self, rows: Array) -> Array:
         return np.searchsorted(self.firsts, rows, "right") - 1
 
     def read(self, rows: Array) -> Iterator[memoryview]:
         for number, (start, size) in zip(self.files_of(rows).tolist(), self.extents[rows].tolist(), strict=True):
-            if (mapped := self._maps.get(number)) is not None:
-                yield mapped[start : start + size]
-            elif (file := self.data[number]).is_local:
-                if len(self._maps) >= _MOST_MAPPED:
-                    self.unmap()
-                mapped = self._maps[number] = map_bytes(file).data
-                yield mapped[start : start + size]
-            else:
-                yield memoryview(file.read_range(start, start + size))
+            file, stop = self.data[number], start + size
+            yield self._mapped(number)[start:stop] if file.is_local else memoryview(file.read_range(start, stop))
 
     def unmap(self) -> None:
-        self._maps.clear()
+        self._mapped.cache_clear()
 
 
 def _read_metadata(file: SourceFile) -> tuple[Features, int]:
@@ -118,7 +112,6 @@ def write_folder(folder: Path, rows: Iterable[Any], features: Features | None, r
                 written.append(folder / name)
                 return file
 
-            names = (f"{number:05d}" for number in itertools.count())
             for row in rows:
                 try:
                     features = check_features(features_of(row)) if features is None else features
@@ -127,9 +120,9 @@ def write_folder(folder: Path, rows: Iterable[Any], features: Features | None, r
                     raise DataError(f"row {count}: {error}") from None
                 if not count or (rows_per_file and count % rows_per_file == 0):
                     stack.close()
-                    if int(name := next(names)) >= _MOST_FILES:
+                    if (number := len(written) // 2) >= _MOST_FILES:
                         raise ValueError(f"a folder holds at most {_MOST_FILES} data files: raise rows_per_file")
-                    data, index = create(f"{name}.data"), create(f"{name}.index")
+                    data, index = create(f"{number:05d}.data"), create(f"{number:05d}.index")
                 index.write(b"%d %d\n" % (data.tell(), len(record)))
                 data.write(record)
                 count += 1

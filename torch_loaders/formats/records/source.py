@@ -28,8 +28,6 @@ def one_folder(path: Any) -> str:
 class Records(FileSource, Indexed, stored_as="Records"):
     """With `plain`, a row is what codewithgpu's own reader gives: Python's lists and floats in place of arrays."""
 
-    in_place: tuple[str, ...] = ()  # fields of bytes that come as read-only views of the file
-
     def __init__(
         self, path: Any, columns: list[str] | None = None, storage_options: Any = None, plain: bool = False
     ) -> None:
@@ -46,7 +44,7 @@ class Records(FileSource, Indexed, stored_as="Records"):
         if missing := [name for name in self.columns or () if name not in features]:
             raise DataError(f"{self.paths[0]}: no column {missing[0]!r} (it has {list(features)})")
         wanted = {name: features[name] for name in self.columns or features}
-        return record_decoder(wanted, not self.plain, self.in_place)
+        return record_decoder(wanted, not self.plain)
 
     def prepare(self) -> None:
         _ = self.decode
@@ -64,11 +62,10 @@ class Records(FileSource, Indexed, stored_as="Records"):
         records: list[Any] = []
         for data in self.folder.read(rows):
             try:
-                records.append(decode(data, 0, len(data)))
-            except (ValueError, IndexError) as error:
-                cause = "it ends within a field" if isinstance(error, IndexError) else error
+                records.append(decode(data))
+            except ValueError as error:
                 where = self.describe(int(rows[len(records)]), epoch)
-                raise DataError(f"{where}: the record is damaged: {cause}") from None
+                raise DataError(f"{where}: the record is damaged: {error}") from None
         return Columns.of_items(records) if self.plain else Columns.from_rows(records)
 
     def trace(self, row: int, epoch: int) -> list[Span]:
