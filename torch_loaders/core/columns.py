@@ -198,7 +198,7 @@ class Columns:
                 if joined is not None and values_of(joined).dtype != kinds[0]:
                     dtypes[name] = kinds[0]
             if joined is None:
-                lists = (to_values(chunk[name]) if name in chunk else [MISSING] * chunk.count for chunk in chunks)
+                lists = (to_values(writable(c[name])) if name in c else [MISSING] * c.count for c in chunks)
                 stored[name] = [value for values in lists for value in values]
             else:
                 stored[name] = joined

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..core.column import Column, cast, to_values
+from ..core.column import Column, cast, to_values, values_of, writable
 from ..core.columns import Columns
 from ..core.ragged import Array, Ragged
 
 _INT64 = np.dtype(np.int64)
 # Writers narrow token ids and labels to save room, and torch wants int64. uint8 is for pixels and bytes, so it stays.
-_WIDENED = frozenset(map(np.dtype, ("int8", "int16", "int32", "uint16", "uint32")))
+WIDENED = ("int8", "int16", "int32", "uint16", "uint32")
 
 
 def columns_from_arrow(table: pa.Table | pa.RecordBatch) -> Columns:
@@ -22,13 +22,9 @@ def columns_from_arrow(table: pa.Table | pa.RecordBatch) -> Columns:
     Integers other than uint8 and uint64 read as int64; floats keep their width. Nulls are None. Strings, structs,
     dates and lists of lists are Python values, but fixed-shape tensors are arrays.
     """
-    stored: dict[str, Column] = {}
-    dtypes = {}
-    for name, column in zip(table.schema.names, table.columns, strict=True):
-        stored[name] = converted = _convert(column)
-        values = converted.values if isinstance(converted, Ragged) else converted
-        if isinstance(values, np.ndarray) and values.dtype in _WIDENED:
-            dtypes[name] = _INT64
+    stored = dict(zip(table.schema.names, map(_convert, table.columns), strict=True))
+    arrays = {name: values_of(column) for name, column in stored.items() if not isinstance(column, list)}
+    dtypes = {name: _INT64 for name, values in arrays.items() if values.dtype.name in WIDENED}
     return Columns(stored, table.num_rows, dtypes)
 
 
@@ -53,9 +49,7 @@ def _is_list(kind: Any) -> bool:
 
 def _is_dense(kind: Any) -> bool:
     """Whether every value of this type is a number, or numbers in one shape."""
-    if pa.types.is_fixed_size_list(kind):
-        return _is_dense(kind.value_type)
-    if isinstance(kind, pa.FixedShapeTensorType):
+    if isinstance(kind, pa.FixedSizeListType | pa.FixedShapeTensorType):
         return _is_dense(kind.value_type)
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
 
@@ -90,5 +84,5 @@ def _with_nulls(array: Any) -> list[Any]:
 
 
 def _rows(column: Array | Ragged) -> list[Any]:
-    dtype = (column.values if isinstance(column, Ragged) else column).dtype
-    return to_values(cast(column, _INT64) if dtype in _WIDENED else column)
+    """Arrays in a list column reach the user as they are, so they must not be views of Arrow's read-only memory."""
+    return to_values(writable(cast(column, _INT64) if values_of(column).dtype.name in WIDENED else column))
