@@ -1,3 +1,4 @@
+import os
 import pickle
 
 import fsspec
@@ -98,14 +99,13 @@ def test_a_url(tmp_path):
         memory.rm("/hdf5-test", recursive=True)
 
 
-def test_a_file_is_never_loaded_whole(tmp_path, monkeypatch):
+def test_a_file_is_never_loaded_whole(tmp_path):
     with h5py.File(tmp_path / "vast.h5", "w") as file:  # 4 TB, of which one row is stored
         file.create_dataset("tokens", (10**9, 1024), "i4", chunks=(64, 1024), compression="gzip")[-1] = 3
-    monkeypatch.setattr(hdf5_file, "_KEPT", 1 << 20)
     pipe = read_hdf5(tmp_path)
     assert len(pipe) == 10**9 and pipe[-1]["tokens"].sum() == 3 * 1024
-    assert sum(1 for _ in pipe.shuffle().take(40)) == 40
-    assert sum(hdf5_file._recent.sizes.values()) <= 1 << 20
+    assert sum(1 for _ in pipe.shuffle().take(400)) == 400  # from 100 MiB of chunks
+    assert 0 < hdf5_file._block_cache(os.getpid()).cache.currsize <= 64 << 20
 
 
 def test_bad_input_is_named(tmp_path):
