@@ -131,6 +131,25 @@ def test_a_changed_byte_gives_rows_or_a_data_error(folder):
     assert refused > 40
 
 
+def test_a_damaged_tag_is_not_read_as_an_absent_value(tmp_path):
+    tl.write_records(tmp_path, [{"a": 1}])
+    whole = (tmp_path / "00000.data").read_bytes()
+    for at in (0, 2, 5, 7):  # the tags of the entry, its key, its value and the number
+        (tmp_path / "00000.data").write_bytes(whole[:at] + bytes([whole[at] | 0x70]) + whole[at + 1 :])
+        with pytest.raises(tl.DataError, match="row 0: the record is damaged"):
+            tl.read_records(tmp_path)[0]
+
+
+def test_the_deepest_features_and_the_largest_floats(tmp_path):
+    row = 1
+    for _ in range(32):
+        row = {"a": row}
+    tl.write_records(tmp_path / "deep", [row])
+    assert tl.read_records(tmp_path / "deep")[0] == row
+    with pytest.raises(tl.DataError, match="cannot hold 1e"):
+        tl.write_records(tmp_path / "large", [{"a": 1e39}])
+
+
 def test_a_folder_saved_on_windows_or_in_a_bucket_reads_the_same(folder):
     state = tl.read_records(folder).state_dict(steps=2)
     for index in folder.glob("*.index"):

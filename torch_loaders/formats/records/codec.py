@@ -19,14 +19,15 @@ Decoder = Callable[[memoryview], dict[str, Any]]
 
 # The same on the wire as codewithgpu's record.proto, whose generated code loads only under protobuf 3.
 _SCHEMA = """name: "torch_loaders/record.proto" package: "torch_loaders"
-message_type {name: "Map" field {number: 1 name: "entries" type_name: "Entry" label: LABEL_REPEATED}}
-message_type {name: "List" field {number: 1 name: "values" type_name: "Value" label: LABEL_REPEATED}}
-message_type {name: "Entry"
-    field {number: 1 name: "key" type: TYPE_BYTES} field {number: 2 name: "value" type_name: "Value"}}
-message_type {name: "Value"
-    field {number: 1 name: "bytes" type: TYPE_BYTES} field {number: 2 name: "float32" type: TYPE_FLOAT}
-    field {number: 3 name: "int64" type: TYPE_INT64}
-    field {number: 4 name: "list" type_name: "List"} field {number: 5 name: "map" type_name: "Map"}}
+message_type {name: "Map" field {number: 1 name: "entries" type: TYPE_MESSAGE type_name: "Entry" label: LABEL_REPEATED}}
+message_type {name: "List" field {number: 1 name: "values" type: TYPE_MESSAGE type_name: "Value" label: LABEL_REPEATED}}
+message_type {name: "Entry" field {number: 1 name: "key" type: TYPE_BYTES}
+                            field {number: 2 name: "value" type: TYPE_MESSAGE type_name: "Value"}}
+message_type {name: "Value" field {number: 1 name: "bytes" type: TYPE_BYTES}
+                            field {number: 2 name: "float32" type: TYPE_FLOAT}
+                            field {number: 3 name: "int64" type: TYPE_INT64}
+                            field {number: 4 name: "list" type: TYPE_MESSAGE type_name: "List"}
+                            field {number: 5 name: "map" type: TYPE_MESSAGE type_name: "Map"}}
 """
 _DEEPEST = 32
 _NAMES = {"BYTES": "BYTES", "STRING": "STRING"}
@@ -49,11 +50,11 @@ def check_features(features: Features, where: str = "features", depth: int = 0) 
 
 
 @functools.cache
-def _message_class(name: str) -> Any:
+def _messages() -> dict[str, Any]:
     from google.protobuf import descriptor_pb2, message_factory, text_format
 
     schema = text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto())
-    return message_factory.GetMessages([schema])[f"torch_loaders.{name}"]
+    return message_factory.GetMessages([schema])
 
 
 def record_decoder(features: Features, arrays: bool) -> Decoder:
@@ -63,7 +64,7 @@ def record_decoder(features: Features, arrays: bool) -> Decoder:
     """
     from google.protobuf.message import DecodeError
 
-    parse, decode_map = _message_class("Map").FromString, _map_decoder(features, arrays)
+    parse, decode_map = _messages()["torch_loaders.Map"].FromString, _map_decoder(features, arrays)
 
     def decode(data: memoryview) -> dict[str, Any]:
         try:
@@ -80,7 +81,7 @@ def record_decoder(features: Features, arrays: bool) -> Decoder:
 
 def _map_decoder(features: dict[str, Features], arrays: bool) -> Callable[[Any], dict[str, Any]]:
     fields = [(name, name.encode(), _value_decoder(inner, arrays)) for name, inner in features.items()]
-    absent = _message_class("Value")()
+    absent = _messages()["torch_loaders.Value"]()
 
     def decode(message: Any) -> dict[str, Any]:
         values = {entry.key: entry.value for entry in message.entries}
@@ -128,7 +129,7 @@ def features_of(value: Any, where: str = "the record") -> Features:
 
 def encode_record(record: Any, features: Features) -> bytes:
     """Raises ValueError, naming the field, for what the features cannot hold."""
-    return _message_class("Map")(entries=_entries(record, features, "")).SerializeToString()
+    return _messages()["torch_loaders.Map"](entries=_entries(record, features, "")).SerializeToString()
 
 
 def _entries(record: Any, features: Features, prefix: str) -> list[dict[str, Any]]:
