@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import torch_loaders as tl
 from tests.formats.reading import read_with_resumes, rows_of, small_blocks, typed, until_error, write  # noqa: F401
 from torch_loaders.formats.parquet import Parquet
 
@@ -55,3 +56,16 @@ def test_damage_is_named_or_skipped_and_a_resume_reads_no_earlier_group(write):
     assert [row["text"] for block in Parquet().read(file, 20) for row in block.columns.rows()] == texts[20:]
     for content in (sound[:-20], b'{"text": "JSON"}\n'):
         assert "not a Parquet file, or a damaged one" in until_error(Parquet(), write(content))[1]
+
+
+@pytest.mark.parametrize("others", [[None], [[1.0, None]], [[]]], ids=["null", "null inside", "empty"])
+@pytest.mark.parametrize("same_file", [False, True])
+def test_rows_are_writable_whatever_is_read_with_them(others, same_file, write, tmp_path):
+    lists = [[1.5, 2.5], [3.5]]
+    for number, values in enumerate([lists + others] if same_file else [lists, others]):
+        write(parquet(pa.table({"x": values})), f"{number}.parquet")
+    pipe = tl.read_parquet(tmp_path)
+    for rows in (list(pipe), list(pipe.shuffle(buffer=10)), next(iter(pipe.batch(3).collate(list)))):
+        arrays = [row["x"] for row in rows if isinstance(row["x"], np.ndarray) and len(row["x"])]
+        assert sorted(typed(arrays)) == typed(list(map(np.array, lists)))
+        assert all(array.flags.writeable for array in arrays)

@@ -81,12 +81,12 @@ def test_formats_read_and_resume_from_a_bucket(bucket):
         assert not file.is_local and SECRET not in repr(file)
 
 
-def test_a_cut_reply_goes_on_at_the_byte_where_it_broke(bucket):
+def test_a_cut_or_failed_reply_is_asked_for_again(bucket):
     bucket.put({"a": DATA})
     with FaultyProxy(bucket.endpoint, ["cut", 503, 500, "cut"]) as proxy:
         (file,) = expand_paths([f"{bucket.url}/a"], proxy.options)
         assert file.read_range(1000, 9000) == DATA[1000:9000]
-    assert proxy.ranges == [(1000, 9000), (5000, 9000), (5000, 9000), (5000, 9000), (7000, 9000)]
+    assert proxy.ranges == [(1000, 9000)] * 5
 
 
 def test_each_row_arrives_once_through_a_bad_connection(bucket):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ..core.errors import DataError
 from ..io import compression
+from ..io.arrow_columns import columns_from_arrow
 from ..io.file_format import Block, FileFormat, changed_options, check_columns
 from ..io.read_ahead import PlannedFile
 from ..io.source_file import SourceFile, unreadable
@@ -29,10 +31,7 @@ class Parquet(FileFormat):
 
     def read(self, file: SourceFile, mark: Any = None) -> Iterator[Block]:
         """A mark is the number of rows before the block."""
-        import pyarrow as pa
         import pyarrow.parquet as pq
-
-        from ..io.arrow_columns import columns_from_arrow
 
         if not file.size:
             return
@@ -45,9 +44,9 @@ class Parquet(FileFormat):
                     raw, buffer_size=compression.PIECE_BYTES, pre_buffer=False, page_checksum_verification=True
                 )
                 names = self._names(file.path, reader.schema_arrow.names)
-                groups = list(_groups_from(reader.metadata, done))
+                groups = dict(_groups_from(reader.metadata, done))
                 if not file.is_local:
-                    raw.plan(list(_spans(reader, [group for group, _ in groups], names)))
+                    raw.plan(_byte_ranges(reader, groups, names))
                 for batch in _batches(reader, names, groups):
                     numbers = np.arange(done + 1, done + 1 + batch.num_rows)
                     yield Block(columns_from_arrow(batch.select(names)), numbers, done)
@@ -78,7 +77,7 @@ def _groups_from(metadata: Any, skip: int) -> Iterator[tuple[int, int]]:
         skip = max(skip - rows, 0)
 
 
-def _spans(reader: Any, groups: list[int], names: list[str]) -> Iterator[tuple[int, int]]:
+def _byte_ranges(reader: Any, groups: Iterable[int], names: list[str]) -> Iterator[tuple[int, int]]:
     """Where the wanted columns of these row groups lie in the file."""
     leaves = [leaf for leaf, path in enumerate(reader.reader.column_paths) if path[0] in names]
     for group in map(reader.metadata.row_group, groups):
@@ -87,19 +86,14 @@ def _spans(reader: Any, groups: list[int], names: list[str]) -> Iterator[tuple[i
             yield start, start + chunk.total_compressed_size
 
 
-def _batches(reader: Any, names: list[str], groups: list[tuple[int, int]]) -> Iterator[Any]:
-    for group, skip in groups:
-        for batch in _group_batches(reader, group, names):
+def _batches(reader: Any, names: list[str], groups: dict[int, int]) -> Iterator[Any]:
+    """About a megabyte each. The stored size says little of the decoded one, so each batch sizes the next."""
+    for group, skip in groups.items():
+        rows = _PROBE_ROWS
+        for batch in reader.iter_batches(rows, [group], names, use_threads=False):
             if skip < batch.num_rows:
                 yield batch.slice(skip)
             skip = max(skip - batch.num_rows, 0)
-
-
-def _group_batches(reader: Any, group: int, names: list[str]) -> Iterator[Any]:
-    """About a megabyte each. The stored size says little of the decoded one, so each batch sizes the next."""
-    rows = _PROBE_ROWS
-    for batch in reader.iter_batches(rows, [group], names, use_threads=False):
-        yield batch
-        fitting = compression.PIECE_BYTES * batch.num_rows // max(batch.nbytes, 1)
-        rows = max(min(fitting, 16 * rows, _MAX_ROWS), 1)
-        reader.reader.set_batch_size(rows)
+            fitting = compression.PIECE_BYTES * batch.num_rows // max(batch.nbytes, 1)
+            rows = max(min(fitting, 16 * rows, _MAX_ROWS), 1)
+            reader.reader.set_batch_size(rows)

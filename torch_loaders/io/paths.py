@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 from ..core.errors import DataError
-from .source_file import SourceFile, unreadable
+from .source_file import SourceFile, is_data, unreadable
 
 __all__ = ["PathsLike", "SourceFile", "check_paths", "expand_paths", "is_url", "natural_key"]
 
@@ -17,12 +17,6 @@ PathsLike: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _URL = re.compile(r"(?:[A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+://")
 _DIGITS = re.compile(r"([0-9]+)")
-# Named one by one: a rule such as "starts with _" would silently drop __init__.py or _part1.jsonl.
-_NOT_DATA = re.compile(
-    r"\..*|~\$.*|.*_\$folder\$|_(?:started|committed)_.*|_SUCCESS(?:\..*)?|_FAILED|_DONE|_metadata|_common_metadata"
-    r"|_temporary|_delta_log|_spark_metadata|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini",
-    re.DOTALL,
-)
 
 
 def is_url(path: str) -> bool:
@@ -58,7 +52,7 @@ def expand_paths(paths: list[str], storage_options: dict[str, Any] | None = None
     files: list[SourceFile] = []
     for path in paths:
         if is_url(path):
-            from .remote import list_remote
+            from .remote import list_remote  # here, so that local files need no import of fsspec
 
             found = list_remote(path, storage_options or {})
         else:
@@ -75,14 +69,6 @@ def natural_key(path: str) -> tuple[list[list[Any]], str]:
     """Sorts part-2 before part-10, in every locale alike."""
     names = map(_DIGITS.split, path.replace(os.sep, "/").split("/"))
     return [[int(part) if index % 2 else part for index, part in enumerate(parts)] for parts in names], path
-
-
-def is_data(relative: str, pattern: str = "") -> bool:
-    """Whether a file found by listing counts. One that the pattern asks for, by name or by a leading dot, does."""
-    asked = pattern.split("/")
-    dots = any(part.startswith(".") and glob.has_magic(part) for part in asked)
-    names = relative.split("/")
-    return not any(_NOT_DATA.fullmatch(name) and name not in asked and not (dots and name[0] == ".") for name in names)
 
 
 def _list_local(path: str) -> Iterable[str]:
@@ -108,7 +94,7 @@ def _walk(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
         return
     try:
         with os.scandir(folder) as listing:
-            entries = [(entry.path, entry.is_dir()) for entry in listing if not _NOT_DATA.fullmatch(entry.name)]
+            entries = [(entry.path, entry.is_dir()) for entry in listing if is_data(entry.name)]
     except OSError as error:
         raise unreadable(folder, error) from error
     for path, is_folder in entries:

@@ -6,9 +6,9 @@ import bisect
 import errno
 import io
 import os
-from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import takewhile
 from threading import Event
 from typing import Any
 
@@ -23,18 +23,25 @@ Fetch = Callable[[int, int, Event | None], bytes]
 
 
 class _RangedFile(io.RawIOBase):
+    """Serves reads from requests for byte ranges. Subclasses choose the ranges, and drop those that are used up."""
+
     def __init__(self, fetch: Fetch, size: int) -> None:
-        self.fetch, self.size = fetch, size
-        self.position = 0
-        self.pool: ThreadPoolExecutor | None = None
-        self._forget_requests()
+        self.fetch, self.size, self.position = fetch, size, 0
+        self._reset()
 
-    def _forget_requests(self) -> None:
-        self.pid, self.pool, self.cancelled = os.getpid(), None, Event()
+    def _reset(self) -> None:
+        self.pid, self.cancelled = os.getpid(), Event()
+        self.pool = ThreadPoolExecutor(REQUESTS_AHEAD + 1, "torch_loaders-read-ahead")  # starts no thread until used
+        self.requests: dict[range, Future[bytes]] = {}
 
-    def _request(self, start: int, stop: int) -> Future[bytes]:
-        self.pool = self.pool or ThreadPoolExecutor(REQUESTS_AHEAD, "torch_loaders-read-ahead")
-        return self.pool.submit(self.fetch, start, stop, self.cancelled)
+    def _request(self, start: int, count: int) -> range:
+        span = range(start, start + min(count, REQUEST_BYTES))
+        if span not in self.requests:
+            self.requests[span] = self.pool.submit(self.fetch, span.start, span.stop, self.cancelled)
+        return span
+
+    def _received(self, span: range, wanted: int) -> memoryview:
+        return memoryview(self.requests[span].result())[self.position - span.start :][:wanted]
 
     def _next_bytes(self, wanted: int) -> memoryview:
         """From one to `wanted` bytes at the position."""
@@ -55,7 +62,7 @@ class _RangedFile(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         if self.pid != os.getpid():  # threads do not survive a fork
-            self._forget_requests()
+            self._reset()
         target = memoryview(buffer).cast("B")
         done = 0
         while done < len(target) and self.position < self.size:
@@ -69,50 +76,27 @@ class _RangedFile(io.RawIOBase):
         return self.read(max(self.size - self.position, 0)) or b""
 
     def close(self) -> None:
-        if self.pool and self.pid == os.getpid():
+        if self.pid == os.getpid():
             self.cancelled.set()
             self.pool.shutdown(wait=False, cancel_futures=True)  # a request under way ends by itself
-        self._forget_requests()
+        self.requests.clear()
         super().close()
 
 
 class SequentialFile(_RangedFile):
     """While reading is sequential, requests grow and run ahead. A seek elsewhere starts small again."""
 
-    def _forget_requests(self) -> None:
-        super()._forget_requests()
-        self.ahead: deque[tuple[int, int, Future[bytes]]] = deque()
-        self.start, self.data = -1, b""
-        self.request_bytes = FIRST_REQUEST_BYTES
-
     def _next_bytes(self, wanted: int) -> memoryview:
-        if not 0 <= self.position - self.start < len(self.data):
-            self._load(wanted)
-        return memoryview(self.data)[self.position - self.start :][:wanted]
-
-    def _load(self, wanted: int) -> None:
-        while self.ahead and not self.ahead[0][0] <= self.position < self.ahead[0][1]:
-            self.ahead.popleft()[2].cancel()
-        if self.ahead:
-            start, stop, future = self.ahead.popleft()
-            self._run_ahead(stop)
-            self.start, self.data = start, future.result()
-            return
-        sequential = self.position == self.start + len(self.data)
-        if not sequential:
-            self.request_bytes = FIRST_REQUEST_BYTES
-        stop = self.position + min(max(wanted, self.request_bytes), REQUEST_BYTES)
-        if sequential:
-            self._run_ahead(stop)
-        self.start, self.data = self.position, self.fetch(self.position, stop, None)
-
-    def _run_ahead(self, start: int) -> None:
-        start = self.ahead[-1][1] if self.ahead else start
-        while len(self.ahead) < REQUESTS_AHEAD and start < self.size:
-            self.request_bytes = min(2 * self.request_bytes, REQUEST_BYTES)
-            stop = start + self.request_bytes
-            self.ahead.append((start, stop, self._request(start, stop)))
-            start = stop
+        last = next(reversed(self.requests), None)
+        if last and (passed := list(takewhile(lambda span: self.position not in span, self.requests))):
+            for span in passed:
+                self.requests.pop(span).cancel()
+            if self.requests or self.position == last.stop:
+                while len(self.requests) <= REQUESTS_AHEAD and last.stop < self.size:
+                    last = self._request(last.stop, 2 * len(last))
+        if not self.requests:
+            self._request(self.position, max(wanted, FIRST_REQUEST_BYTES))
+        return self._received(next(iter(self.requests)), wanted)
 
 
 class PlannedFile(_RangedFile):
@@ -123,35 +107,29 @@ class PlannedFile(_RangedFile):
 
     def __init__(self, fetch: Fetch, size: int) -> None:
         super().__init__(fetch, size)
-        self.plan([])
+        self.spans: list[range] = []  # one for each request, in order
+        self.unread: list[int] = []  # the bytes of each that are still to be read
 
-    def _forget_requests(self) -> None:
-        super()._forget_requests()
-        self.requests: dict[int, Future[bytes]] = {}
-
-    def plan(self, spans: list[tuple[int, int]]) -> None:
-        self.ranges: list[list[int]] = []
-        self.unread: Counter[int] = Counter()
-        for first, last in sorted(spans):
-            first = max(first, self.ranges[-1][1]) if self.ranges else first
-            for start in range(first, min(last, self.size), REQUEST_BYTES):
-                stop = min(start + REQUEST_BYTES, last, self.size)
-                before = self.ranges[-1] if self.ranges else None
-                if before and start - before[1] < _WORTH_SKIPPING and stop - before[0] <= REQUEST_BYTES:
-                    before[1] = stop
-                else:
-                    self.ranges.append([start, stop])
-                self.unread[len(self.ranges) - 1] += stop - start
+    def plan(self, wanted: Iterable[tuple[int, int]]) -> None:
+        for first, last in sorted(wanted):
+            first, last = max(first, self.spans[-1].stop if self.spans else 0), min(last, self.size)
+            for start in range(first, last, REQUEST_BYTES):
+                stop = min(start + REQUEST_BYTES, last)
+                unread, before = stop - start, self.spans[-1] if self.spans else None
+                if before and start - before.stop < _WORTH_SKIPPING and stop - before.start <= REQUEST_BYTES:
+                    start, unread = self.spans.pop().start, unread + self.unread.pop()
+                self.spans.append(range(start, stop))
+                self.unread.append(unread)
 
     def _next_bytes(self, wanted: int) -> memoryview:
-        index = bisect.bisect_right(self.ranges, self.position, key=lambda pair: pair[0]) - 1
-        if index < 0 or self.position >= self.ranges[index][1] or self.unread[index] <= 0:
+        index = bisect.bisect_right(self.spans, self.position, key=lambda span: span.start) - 1
+        if index < 0 or self.position not in self.spans[index] or self.unread[index] <= 0:
             return memoryview(self.fetch(self.position, self.position + min(wanted, REQUEST_BYTES), None))
-        for later in range(index, min(index + REQUESTS_AHEAD, len(self.ranges))):
-            if later not in self.requests and self.unread[later] > 0:
-                self.requests[later] = self._request(*self.ranges[later])
-        part = memoryview(self.requests[index].result())[self.position - self.ranges[index][0] :][:wanted]
+        for later, span in enumerate(self.spans[index : index + REQUESTS_AHEAD], index):
+            if self.unread[later] > 0:
+                self._request(span.start, len(span))
+        part = self._received(self.spans[index], wanted)
         self.unread[index] -= len(part)
         if self.unread[index] <= 0:
-            del self.requests[index]
+            del self.requests[self.spans[index]]
         return part

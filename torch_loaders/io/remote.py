@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import errno
 import glob
@@ -15,31 +14,29 @@ from threading import Event
 from typing import Any, BinaryIO, TypeVar
 
 import fsspec
-from fsspec.asyn import sync
 
 from ..core.errors import DataError, import_extra
 from .file_format import logger
-from .paths import is_data
 from .read_ahead import REQUEST_BYTES, SequentialFile
-from .source_file import SourceFile, unreadable
+from .source_file import SourceFile, is_data, unreadable
 
 T = TypeVar("T")
 
-ATTEMPTS = 8  # in a row that bring no byte
+ATTEMPTS = 8
 FIRST_PAUSE_SECONDS = 0.25  # doubles with each attempt
-PATIENCE_SECONDS = 120  # no new attempt starts once this long has brought no byte
+PATIENCE_SECONDS = 120  # no new attempt starts after this long
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "CRC", "mtime", "LastModified", "last_modified", "created")
 _PERMANENT = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, NotImplementedError)
 _BUGS = (ValueError, TypeError, KeyError, AttributeError, ImportError, MemoryError)
 # fsspec lets go of its file systems in a forked child. Collecting one there closes its connections, which removes
 # them from the epoll set that the parent shares, and the parent's next request hangs.
-_KEPT_ALIVE: dict[tuple[int, str], Any] = {}
+_KEPT_ALIVE: dict[tuple[int, Any], Any] = {}
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class RemoteFile(SourceFile):
-    """It looks its file system up at each use: fsspec keeps one for each process, so forks share no connection."""
+    """An object behind a URL. Its file system is looked up at each use, so that forks share no connection."""
 
     options: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False, compare=False)  # may hold secrets
 
@@ -59,46 +56,21 @@ class RemoteFile(SourceFile):
         if start >= stop:
             return b""
         fs, name = filesystem(self.path, self.options)
-        received = io.BytesIO()
+        return retrying(self.path, lambda: self._fetch(fs, name, start, stop), cancelled)
 
-        def fetch_rest() -> None:
-            if "s3" in fs.protocol and hasattr(fs, "_call_s3"):
-                sync(fs.loop, self._stream_s3, fs, name, start + received.tell(), stop, received)
-            else:
-                self._fetch(fs, name, start + received.tell(), stop, received)
-            if start + received.tell() != stop:
-                raise ConnectionError(f"the reply ended at byte {start + received.tell()}, not {stop}")
-
-        retrying(self.path, fetch_rest, received.tell, cancelled)
-        return received.getvalue()
-
-    async def _stream_s3(self, fs: Any, name: str, start: int, stop: int, received: io.BytesIO) -> None:
-        """Unlike `cat_file`, this keeps the bytes of a reply that breaks off, and sees its ETag at no extra request."""
-        if start == stop:
-            return
-        bucket, key, version = fs.split_path(name)
-        extra = {**fs.req_kw, **({"VersionId": version} if version else {})}
-        reply = await fs._call_s3("get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}", **extra)
-        with contextlib.closing(reply["Body"]) as body:
-            if _stamp({**reply, "size": self.size}) != self.stamp:
-                raise self._changed()
-            while data := await body.read(REQUEST_BYTES):
-                received.write(data)
-
-    def _fetch(self, fs: Any, name: str, start: int, stop: int, received: io.BytesIO) -> None:
+    def _fetch(self, fs: Any, name: str, start: int, stop: int) -> bytes:
         try:
             data = fs.cat_file(name, start=start, end=stop)
-        finally:  # asked afterwards, so that no byte of a newer object passes
+        finally:  # checked afterwards, so that no byte of a newer object passes
             if _stamp(_info(fs, name)) != self.stamp:
-                raise self._changed()
+                raise DataError(f"{self.path}: the object has changed since it was listed")
         if len(data) > stop - start:
             if self.size > REQUEST_BYTES:
                 raise DataError(f"{self.path}: the server does not serve byte ranges; download the file first")
             data = data[start:stop]
-        received.write(data)
-
-    def _changed(self) -> DataError:
-        return DataError(f"{self.path}: the object has changed since it was listed")
+        if len(data) < stop - start:
+            raise ConnectionError(f"the reply ended at byte {start + len(data)}, not {stop}")
+        return data
 
 
 def filesystem(url: str, options: dict[str, Any]) -> tuple[Any, str]:
@@ -107,31 +79,26 @@ def filesystem(url: str, options: dict[str, Any]) -> tuple[Any, str]:
         import_extra("s3fs", "s3")
     fs, name = fsspec.core.url_to_fs(url, **options)
     if fs.async_impl:
-        _KEPT_ALIVE[os.getpid(), fs._fs_token] = fs
+        _KEPT_ALIVE[os.getpid(), fs] = fs
     return fs, name
 
 
-def retrying(url: str, action: Callable[[], T], progress: Callable[[], int] = int, cancelled: Event | None = None) -> T:
-    """`action()`, tried again after faults that may pass. The allowance starts anew whenever `progress()` grows."""
-    failures, reached, since = 0, progress(), time.monotonic()
+def retrying(url: str, action: Callable[[], T], cancelled: Event | None = None) -> T:
+    """`action()`, tried again after faults that may pass, until `cancelled` is set."""
+    attempts, deadline = 0, time.monotonic() + PATIENCE_SECONDS
     while True:
+        attempts += 1
         try:
             return action()
         except DataError:
             raise
         except Exception as error:
-            if "InvalidRange" in repr(error.__cause__):
-                raise DataError(f"{url}: the object has changed since it was listed") from error
             if _is_permanent(error):
                 raise unreadable(url, error) from error
-            if progress() > reached:
-                failures, reached, since = 0, progress(), time.monotonic()
-            else:
-                failures += 1
-            if failures >= ATTEMPTS or time.monotonic() - since > PATIENCE_SECONDS:
-                raise DataError(f"{url}: gave up after {failures} attempts: {error!r}") from error
+            if attempts >= ATTEMPTS or time.monotonic() > deadline:
+                raise DataError(f"{url}: gave up after {attempts} attempts: {error!r}") from error
             logger.warning("%s: trying again after %r", url, error)
-            if (cancelled or Event()).wait(FIRST_PAUSE_SECONDS * 2 ** (failures - 1) if failures else 0):
+            if (cancelled or Event()).wait(FIRST_PAUSE_SECONDS * 2 ** (attempts - 1)):
                 raise
 
 

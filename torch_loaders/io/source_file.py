@@ -1,14 +1,23 @@
-"""`SourceFile`: one file as it was when it was listed."""
+"""`SourceFile`: one file as it was when it was listed, and which files a listing includes."""
 
 from __future__ import annotations
 
 import dataclasses
+import glob
 import os
+import re
 import stat
 from threading import Event
 from typing import BinaryIO
 
 from ..core.errors import DataError
+
+# Named one by one: a rule such as "starts with _" would silently drop __init__.py or _part1.jsonl.
+_NOT_DATA = re.compile(
+    r"\..*|~\$.*|.*_\$folder\$|_(?:started|committed)_.*|_SUCCESS(?:\..*)?|_FAILED|_DONE|_metadata|_common_metadata"
+    r"|_temporary|_delta_log|_spark_metadata|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini",
+    re.DOTALL,
+)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -53,6 +62,14 @@ class SourceFile:
         if len(data) < count:
             raise DataError(f"{self.path}: the file has shrunk since it was listed with {self.size} bytes")
         return data
+
+
+def is_data(relative: str, pattern: str = "") -> bool:
+    """Whether a file found by listing counts. One that the pattern asks for, by name or by a leading dot, does."""
+    asked = pattern.split("/")
+    dots = any(part.startswith(".") and glob.has_magic(part) for part in asked)
+    names = relative.split("/")
+    return not any(_NOT_DATA.fullmatch(name) and name not in asked and not (dots and name[0] == ".") for name in names)
 
 
 def unreadable(path: str, error: BaseException) -> DataError:
