@@ -121,6 +121,30 @@ def test_ambiguous_files_are_refused_and_the_remedy_works(content, cause, remedy
 
 
 @pytest.mark.parametrize(
+    ("content", "options", "texts"),
+    [
+        ("text,label,\nfoo,pos,\nbar,neg,\n\nbaz,pos,checked\nqux,neg,\nzap,pos,\n", {}, "foo|bar|baz|qux|zap"),
+        ("text,label,\n\nfoo,a,x\nbar,b,y\nbaz,c,z\n", {}, "foo|bar|baz"),
+        ("text,\nfoo,\nbar,checked\nbaz,\nqux,\n", {}, "foo|bar|baz|qux"),
+        ("text,\nfoo,pos\nbar,neg\nbaz,pos\n", {}, "foo|bar|baz"),
+        ("text,label\nfoo,a\n\nbar,b,x\nbaz,c,y\nqux,d,z\n", {"on_error": "skip"}, "foo"),
+        ("#tag,text\na,foo,\nb,bar,\nc,baz,\n", {}, "foo|bar|baz"),
+        ("text\nI came; I saw\nRed; blue\nUp; down\n", {"delimiter": ","}, "I came; I saw|Red; blue|Up; down"),
+    ],
+)
+def test_rows_that_may_be_data_are_not_taken_for_a_title(content, options, texts, write):
+    rows, message = until_error(Csv(), write(content))
+    assert rows == [] and "else header_line=1" in message
+    assert [row["text"] for row in rows_of(Csv(header_line=1, **options), write(content))] == texts.split("|")
+
+
+def test_notes_that_look_like_a_table_are_passed_over_on_request(write):
+    file = write("author,Ann\nteam,Blue\n\n" + table())
+    assert "a title, pass header_line=4" in until_error(Csv(), file)[1]
+    assert typed(rows_of(Csv(header_line=4), file)) == typed(ROWS)
+
+
+@pytest.mark.parametrize(
     ("content", "rows"),
     [
         (",text\n0,a\n1,b\n", [{"column_1": 0, "text": "a"}, {"column_1": 1, "text": "b"}]),
@@ -130,6 +154,8 @@ def test_ambiguous_files_are_refused_and_the_remedy_works(content, cause, remedy
         ("text\na; b\n", [{"text": "a; b"}]),
         ("a,b\nx,y,\n", [{"a": "x", "b": "y"}]),
         ("text,\nx,\ny,\n", [{"text": "x"}, {"text": "y"}]),
+        ("Notes\ntext,note\nx,\ny,\n", [{"text": "x", "note": ""}, {"text": "y", "note": ""}]),
+        ("Notes,\na,b\nx,y\nz,w\n", [{"a": "x", "b": "y"}, {"a": "z", "b": "w"}]),
         ("a,b\n", []),
         ("", []),
     ],

@@ -39,6 +39,10 @@ def test_rows_match_a_plain_split_in_every_form(form, by, write, small_blocks):
         assert [(number, row["text"]) for number, row in found] == reference(text, by)
 
 
+def test_leading_zeros_are_not_taken_for_utf_32(write):
+    assert rows_of(PlainText(), write(bytes(8) + b"a\nb\n")) == [{"text": "\0" * 8 + "a"}, {"text": "b"}]
+
+
 def test_a_stray_carriage_return_does_not_split_a_line(write):
     assert rows_of(PlainText(), write("a\rb\nc\n")) == [{"text": "a\rb"}, {"text": "c"}]
 

@@ -101,10 +101,10 @@ def test_resuming_past_the_end_is_an_error(write):
 UNDER_A_CAP = """
 import resource, sys
 from torch_loaders.core.errors import DataError
-from torch_loaders.sources.csv import Csv
-from torch_loaders.sources.jsonl import JsonLines
-from torch_loaders.sources.text import PlainText
-from torch_loaders.storage.source_file import SourceFile
+from torch_loaders.formats.csv.format import Csv
+from torch_loaders.formats.jsonl.format import JsonLines
+from torch_loaders.formats.text import PlainText
+from torch_loaders.io.source_file import SourceFile
 
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + (900 << 20),) * 2)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate, chain, compress
 from typing import Any
 
 import numpy as np
 
 from ..core.columns import Columns
-from ..core.errors import DataError, check_choice
+from ..core.errors import check_choice
 from ..io import text_file
 from ..io.file_format import Block, changed_options
 from ..io.text_file import Lines, TextFile, TextFormat, decode, over_limit
@@ -44,11 +44,11 @@ class PlainText(TextFormat):
         try:
             texts = decode(block.data).split("\n")
         except UnicodeDecodeError:
-            yield from self._decode_each(path, enumerate(block.split(), block.first), block.mark())
+            yield from self.row_by_row(path, enumerate(block.split(), block.first), self._row, block.mark())
             return
         filled = list(map(bool, map(str.strip, texts)))
-        if any(filled):
-            yield _block(list(compress(texts, filled)), np.flatnonzero(filled) + block.first, block.mark())
+        if kept := list(compress(texts, filled)):
+            yield Block(Columns({"text": kept}, len(kept)), np.flatnonzero(filled) + block.first, block.mark())
 
     def _paragraphs(self, text: TextFile, mark: Any) -> Iterator[Block]:
         held = bytearray()  # the open paragraph; dropped once it is too long
@@ -56,7 +56,7 @@ class PlainText(TextFormat):
         size = 0
         for block in text.blocks(mark, self):
             if block.offset > offset + size:  # a line was skipped, which ends the paragraph
-                yield from self._decode_each(text.path, [(first, bytes(held))], [offset, first])
+                yield from self.row_by_row(text.path, [(first, bytes(held))], self._row, [offset, first])
                 held, size, offset, first = bytearray(), 0, block.offset, block.first
             # Pieces alternate: a paragraph up to its last line end, then that line end and the blank lines.
             pieces = _BLANK_LINES.split(b"\n" + block.data)
@@ -69,10 +69,10 @@ class PlainText(TextFormat):
             if len(pieces) > 1:
                 lines = list(accumulate((piece.count(b"\n") for piece in pieces), initial=block.first - 1))
                 whole = zip(lines[2:-2:2], (piece + b"\n" for piece in pieces[2:-1:2]), strict=True)
-                yield from self._decode_each(text.path, chain([(first, bytes(held))], whole), [offset, first])
+                yield from self.row_by_row(text.path, chain([(first, bytes(held))], whole), self._row, [offset, first])
                 held, size = bytearray(pieces[-1]), len(pieces[-1])
                 offset, first = block.offset + len(block.data) - size, lines[-2]
-        yield from self._decode_each(text.path, [(first, bytes(held))], [offset, first])
+        yield from self.row_by_row(text.path, [(first, bytes(held))], self._row, [offset, first])
 
     def _whole(self, text: TextFile) -> Iterator[Block]:
         data = bytearray()
@@ -81,28 +81,8 @@ class PlainText(TextFormat):
                 self.bad_row(text.path, 1, f'the file is {over_limit()} for one row: use by="paragraph" or by="line"')
                 return
             data += piece
-        yield from self._decode_each(text.path, [(1, bytes(data))], None)
+        yield from self.row_by_row(text.path, [(1, bytes(data))], self._row, None)
 
-    def _decode_each(self, path: str, rows: Iterable[tuple[int, bytes]], mark: Any) -> Iterator[Block]:
-        """One block of the rows, each a line number and bytes, up to the first bad one that is not skipped."""
-        texts, numbers, failure = [], [], None
-        try:
-            for number, data in rows:
-                try:
-                    row = decode(data)
-                except UnicodeDecodeError as error:
-                    self.bad_text(path, number, error)
-                    continue
-                if row and not row.isspace():
-                    texts.append(row if self.by == "file" else row.removesuffix("\n"))
-                    numbers.append(number)
-        except DataError as error:
-            failure = error
-        if texts:
-            yield _block(texts, numbers, mark)
-        if failure:
-            raise failure
-
-
-def _block(texts: list[str], numbers: Any, mark: Any) -> Block:
-    return Block(Columns({"text": texts}, len(texts)), np.asarray(numbers, np.int64), mark)
+    def _row(self, line: int, data: bytes) -> dict[str, str] | None:
+        text = decode(data)
+        return {"text": text if self.by == "file" else text.removesuffix("\n")} if text and not text.isspace() else None

@@ -7,33 +7,23 @@ from __future__ import annotations
 
 import codecs
 import io
+import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from ..core.columns import Columns
+from ..core.errors import DataError
 from . import compression
-from .compression import MAGIC_BYTES, Damaged, detect_codec, inflated_pieces, plain_pieces, skip_bytes
+from .compression import MAGIC_BYTES, Damaged, decompressed_pieces, detect_codec, plain_pieces, skip_bytes
 from .file_format import Block, FileFormat
 from .source_file import SourceFile, unreadable
 
 MAX_LINE_BYTES = 256 << 20
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_UNMARKED = (
-    (re.compile(rb"(?:[^\0]\0{3}){2}"), "utf-32-le"),
-    (re.compile(rb"(?:\0{3}[^\0]){2}"), "utf-32-be"),
-    (re.compile(rb"(?:[^\0]\0){2}"), "utf-16-le"),
-    (re.compile(rb"(?:\0[^\0]){2}"), "utf-16-be"),
-)
 _NOT_TEXT = (
     (rb"PAR1\x15", "a Parquet file: use read_parquet"),
     (rb"\x89HDF\r\n", "an HDF5 file: use read_hdf5"),
@@ -72,7 +62,7 @@ class TextFile:
         self.line = 1  # the first line not yet handed out whole
         self._raw = raw
         codec = detect_codec(raw.read(MAGIC_BYTES))
-        pieces = inflated_pieces(raw, codec) if codec else plain_pieces(raw)
+        pieces = decompressed_pieces(raw, codec) if codec else plain_pieces(raw)
         head = next(pieces, b"")
         self.head_is_whole = len(head) < compression.PIECE_BYTES
         _check_is_text(head)
@@ -147,14 +137,40 @@ class TextFormat(FileFormat):
                 yield from self.parse(text, mark)
             except Damaged as error:
                 good = text.line - 1 if text else 0
-                self.bad_file(file.path, str(error), f", after line {good}" if good else "")
+                where = f", line {error.line}" if error.line else f", after line {good}" if good else ""
+                self.bad_file(file.path, str(error), where)
             except OSError as error:  # the disk's fault, not the data's, so it is never skipped
                 raise unreadable(file.path, error) from error
 
     def parse(self, text: TextFile, mark: Any) -> Iterator[Block]:
         raise NotImplementedError
 
-    def bad_text(self, path: str, first_line: int, error: UnicodeDecodeError) -> None:
+    def row_by_row(
+        self, path: str, items: Iterable[tuple[int, Any]], to_row: Callable[[int, Any], Any], mark: Any
+    ) -> Iterator[Block]:
+        """One block of `to_row(line, item)` for each pair in `items`, without the rows that are None or skipped.
+
+        `to_row` raises ValueError with the cause of a bad row. The rows before an error are yielded before it.
+        """
+        rows, lines, failure = [], [], None
+        try:
+            for line, item in items:
+                try:
+                    if (row := to_row(line, item)) is not None:
+                        rows.append(row)
+                        lines.append(line)
+                except UnicodeDecodeError as error:
+                    self._bad_text(path, line, error)
+                except ValueError as error:
+                    self.bad_row(path, line, str(error))
+        except (DataError, Damaged) as error:
+            failure = error
+        if rows:
+            yield Block(Columns.from_rows(rows), np.array(lines, np.int64), mark)
+        if failure:
+            raise failure
+
+    def _bad_text(self, path: str, first_line: int, error: UnicodeDecodeError) -> None:
         """`bad_row` at the line of the bytes that cannot be decoded, in a row that starts on `first_line`."""
         if self.encoding in (None, "utf-8"):
             found = error.object[error.start : error.end].hex(" ")
@@ -174,6 +190,12 @@ def decode(data: bytes, errors: str = "strict") -> str:
     return text.removeprefix("\ufeff").replace("\n\ufeff", "\n") if "\ufeff" in text else text
 
 
+def check_decoded(text: str) -> None:
+    """Raises the UnicodeDecodeError that decoding with "surrogateescape" put off."""
+    if not text.isascii():
+        text.encode(errors="surrogateescape").decode()
+
+
 def _check_encoding(encoding: str | None) -> str | None:
     if encoding is None:
         return None
@@ -189,16 +211,17 @@ def _check_is_text(head: bytes) -> None:
         if re.match(magic, head):
             raise Damaged(f"this is not text but {what}")
     if codec := detect_codec(head):
-        raise Damaged(f"the file is compressed twice, with {codec.name} inside: decompress it once")
+        raise Damaged(f"the file is compressed twice, with {codec} inside: decompress it once")
 
 
 def _detect_encoding(head: bytes, given: str | None) -> str:
     """A byte-order mark outranks the argument, so that one pipe reads a folder of both."""
-    marked = next((name for mark, name in _BYTE_ORDER_MARKS if head.startswith(mark)), None)
-    unmarked = next((name for start, name in _UNMARKED if start.match(head)), None)
-    if given in ("utf-16", "utf-32") and not marked:
+    found = json.detect_encoding(head) if any(head[:4]) else "utf-8"  # a log cut while open starts with zeros
+    if not given or found in ("utf-8-sig", "utf-16", "utf-32"):
+        return found.removesuffix("-sig")
+    if given in ("utf-16", "utf-32"):  # their decoders need a mark, or to be told the byte order
         return f"{given}-{'be' if head.startswith(bytes(1)) else 'le'}"
-    return marked or given or unmarked or "utf-8"
+    return given
 
 
 def _transcode(pieces: Iterable[bytes], encoding: str) -> Iterator[bytes]:

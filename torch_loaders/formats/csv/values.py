@@ -38,11 +38,13 @@ class ColumnType(NamedTuple):
         """Raises `ValueError` if any cell does not fit."""
         if self.kind is str:
             return list(cells)
-        if self.kind in _WHOLE_COLUMN and not self.decimal_comma and _all_match(self.kind, cells):
+        pattern = None if self.decimal_comma else _WHOLE_COLUMN.get(self.kind)
+        if pattern and pattern.fullmatch("\n".join(cells) + "\n"):
             return np.fromiter(map(self.kind, cells), np.int64 if self.kind is int else np.float64, len(cells))
         return to_column(list(map(self.convert, cells)))
 
-    def convert(self, cell: str) -> Any:
+    def convert(self, cell: str, column: str = "") -> Any:
+        """Raises `ValueError`, naming the column, if the cell does not fit."""
         if self.kind is str:
             return cell
         text = cell.strip().replace(_MINUS, "-")
@@ -53,23 +55,19 @@ class ColumnType(NamedTuple):
             if text.lower() in value:
                 return value[text.lower()]
         elif self.declared:
-            if "_" not in text:
-                return self.kind(text.replace(",", ".") if self.decimal_comma else text)
+            try:
+                if "_" not in text:
+                    return self.kind(text.replace(",", ".") if self.decimal_comma else text)
+            except ValueError:
+                pass
         elif self.kind is int and _is_int64(text):
             return int(text)
         elif not (self.decimal_comma and "." in text):
             text = text.replace(",", ".") if self.decimal_comma else text
             if _PATTERNS[float].fullmatch(text) or text in _NOT_FINITE:
                 return float(text)
-        raise ValueError(cell)
-
-    def complaint(self, name: str, cell: str) -> str:
-        found = f"column {name!r} holds {cell!r:.60}, which is not {_KIND_NAMES[self.kind]}"
-        return found if self.declared else f"{found} like the rows above; to read it as text: types={{{name!r}: str}}"
-
-
-def _all_match(kind: type, cells: Sequence[str]) -> bool:
-    return _WHOLE_COLUMN[kind].fullmatch("\n".join(cells) + "\n") is not None
+        advice = "" if self.declared else f" like the rows above; to read it as text: types={{{column!r}: str}}"
+        raise ValueError(f"column {column!r} holds {cell!r:.60}, which is not {_KIND_NAMES[self.kind]}{advice}")
 
 
 def _is_int64(text: str) -> bool:
@@ -103,7 +101,7 @@ def _has_decimal_comma(text: str) -> bool:
     return "." not in text and _PATTERNS[float].fullmatch(text.replace(",", ".")) is not None
 
 
-def spoiler(cells: Sequence[str]) -> int | None:
+def first_non_number(cells: Sequence[str]) -> int | None:
     """In a text column that seems meant as numbers, the first cell that is none, such as 1,200 or a unit."""
     texts = [cell.strip() for cell in cells[:_JUDGED_CELLS]]
     odd = [index for index, text in enumerate(texts) if text not in _ABSENT and not _DIGITS.fullmatch(text)]

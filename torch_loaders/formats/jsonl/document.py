@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from ...io import compression, text_file
 from ...io.compression import Damaged
 from ...io.text_file import TextFile, over_limit
-from .rows import BadJson, explain
+from .rows import explain
 
 _ARRAY = re.compile(rb"\s*\[\s*(?:\{|\]\s*\Z)")
 _INDENTED = re.compile(rb'\s*\{[ \t\r]*\n\s*"')
 _SPACE = re.compile(r"[ \t\r\n]*")
+_DECODER = json.JSONDecoder()
 _LONGEST_TOKEN = 16  # an error this close to the end may only be a word or an escape that the next piece completes
 
 
@@ -23,7 +24,7 @@ class Value(NamedTuple):
     value: Any
     source: str  # undecodable bytes stand in it as `surrogateescape` leaves them
     line: int
-    mark: list[int] | None  # set on the values that begin a block
+    mark: list[int]  # of the first value that starts in the same piece of the file
 
 
 def is_document(head: bytes) -> bool:
@@ -31,7 +32,7 @@ def is_document(head: bytes) -> bool:
 
 
 class Document:
-    """The values of a file for which `is_document` holds. After a `BadJson`, `text.line` is the line at fault."""
+    """The values of a file that `is_document`. Bad JSON raises `Damaged`, as no line end shows where to go on."""
 
     def __init__(self, text: TextFile, mark: Any) -> None:
         self.text = text
@@ -48,29 +49,31 @@ class Document:
         if self.in_array and not self.resumed:
             self._peek()
             self._advance(self.at + 1)
-        decode = json.JSONDecoder().raw_decode
-        piece = -1
+        mark: list[int] = []
         while (next_char := self._peek()) and not (self.in_array and next_char == "]"):
-            starts_block = self.offset // compression.PIECE_BYTES > piece
-            piece = self.offset // compression.PIECE_BYTES
-            line, offset = self.text.line, self.offset
-            value, end = self._value(decode)
-            yield Value(value, self._advance(end), line, [offset, line] if starts_block else None)
+            line = self.text.line
+            if not mark or self.offset // compression.PIECE_BYTES > mark[0] // compression.PIECE_BYTES:
+                mark = [self.offset, line]
+            value, end = self._value()
+            yield Value(value, self._advance(end), line, mark)
             if self.in_array and (next_char := self._peek()) not in ("]", ""):
                 if next_char != ",":
-                    raise BadJson(f"invalid JSON: expected ',' or ']' in the array, found {next_char!r}")
+                    raise Damaged(
+                        f"invalid JSON: expected ',' or ']' in the array, found {next_char!r}", self.text.line
+                    )
                 self._advance(self.at + 1)
         if self.in_array:
             if not next_char:
-                raise BadJson("the JSON array is cut off")
+                raise Damaged("the JSON array is cut off", self.text.line)
             self._advance(self.at + 1)
             if self._peek():
-                raise BadJson("more follows the JSON array: a file holds one array of objects, or one object a line")
+                cause = "more follows the JSON array: a file holds one array of objects, or one object a line"
+                raise Damaged(cause, self.text.line)
 
-    def _value(self, decode: Any) -> tuple[Any, int]:
+    def _value(self) -> tuple[Any, int]:
         while True:
             try:
-                value, end = decode(self.buffer, self.at)
+                value, end = _DECODER.raw_decode(self.buffer, self.at)
                 if type(value) is dict or end < len(self.buffer) - _LONGEST_TOKEN or not self._grow():
                     return value, end
             except json.JSONDecodeError as error:
@@ -79,15 +82,15 @@ class Document:
                     if unfinished and self.damage:
                         raise self.damage from None
                     self._advance(error.pos)
-                    raise BadJson(explain(error)) from None
+                    raise Damaged(explain(error), self.text.line) from None
             except (ValueError, RecursionError) as error:
-                raise BadJson(explain(error)) from None
+                raise Damaged(explain(error), self.text.line) from None
 
     def _grow(self) -> bool:
         """Double what is unread, so that a long value is parsed only a few times. False at the end of the file."""
         size = len(self.buffer) - self.at
         if size > text_file.MAX_LINE_BYTES:
-            raise BadJson(f"the value is {over_limit()}")
+            raise Damaged(f"the value is {over_limit()}", self.text.line)
         wanted = min(2 * size, text_file.MAX_LINE_BYTES)
         parts = []
         try:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import orjson
+import simdjson
 
 from ...core.column import values_of
 from ...core.columns import Columns
@@ -29,60 +30,45 @@ _SAMPLE_LINES = 4
 _KINDS = {list: "a list", str: "a string", bool: "true or false", type(None): "null"}
 
 
-class BadJson(Exception):
-    """A value that cannot be a row. The message is the cause."""
+def parse_quickly(lines: list[bytes], names: list[str] | None) -> list[Any]:
+    """One value a line; None where the line is not plain, strict JSON."""
+    sample = lines[:: len(lines) // _SAMPLE_LINES + 1]
+    if any(map(_NUMBER_LIST.search, sample)):
+        parser = simdjson.Parser()
+        return [_with_arrays(parser, line, names) or _strict(line) for line in lines]
+    try:
+        return list(map(orjson.loads, lines))
+    except ValueError:
+        return list(map(_strict, lines))
 
 
-class FastParser:
-    """Parses lines that are plain, strict JSON objects, and raises `ValueError` at any other. For one thread."""
-
-    def __init__(self, names: list[str] | None) -> None:
-        self.names = names
-        self._simdjson: Any = None
-        self._parser: Any = None
-
-    def parse(self, lines: list[bytes]) -> list[Any]:
-        """One value a line; None where the line needs a closer look."""
-        sample = lines[:: len(lines) // _SAMPLE_LINES + 1]
-        if any(map(_NUMBER_LIST.search, sample)):
-            if self._parser is None:
-                import simdjson
-
-                self._simdjson, self._parser = simdjson, simdjson.Parser()
-            return [self._with_arrays(line) or _strict(line) for line in lines]
-        try:
-            return list(map(orjson.loads, lines))
-        except ValueError:
-            return list(map(_strict, lines))
-
-    def _with_arrays(self, line: bytes) -> dict[str, Any] | None:
-        array_type, object_type = self._simdjson.Array, self._simdjson.Object
-        try:
-            document = self._parser.parse(line)
-        except (ValueError, RuntimeError, MemoryError):
+def _with_arrays(parser: Any, line: bytes, names: list[str] | None) -> dict[str, Any] | None:
+    try:
+        document = parser.parse(line)
+    except (ValueError, RuntimeError, MemoryError):
+        return None
+    if type(document) is not simdjson.Object:
+        return None
+    row: dict[str, Any] = {}
+    lists = 0
+    for key in document:
+        if key in row or "\0" in key:  # simdjson would find the first of two, and looks keys up as C strings
             return None
-        if type(document) is not object_type:
-            return None
-        row: dict[str, Any] = {}
-        lists = 0
-        for key in document:
-            if key in row or "\0" in key:  # simdjson would find the first of two, and looks keys up as C strings
-                return None
-            value = document[key]
-            lists += type(value) is array_type
-            if self.names is not None and key not in self.names:
-                value = None
-            elif type(value) is array_type:
-                value = _to_array(value)
-            elif type(value) is object_type:
-                value = value.as_dict()
-            row[key] = value
-        # `as_buffer` flattens nested lists without a word. Most lines have no bracket to spare, which is quick to see.
-        at = -1
-        for _ in range(lists + 1):
-            if (at := line.find(b"[", at + 1)) < 0:
-                return row
-        return None if _NESTED_LIST.search(line) else row
+        value: Any = document[key]
+        lists += type(value) is simdjson.Array
+        if names is not None and key not in names:
+            value = None
+        elif type(value) is simdjson.Array:
+            value = _to_array(value)
+        elif type(value) is simdjson.Object:
+            value = value.as_dict()
+        row[key] = value
+    # `as_buffer` flattens nested lists without a word. Most lines have no bracket to spare, which is quick to see.
+    at = -1
+    for _ in range(lists + 1):
+        if (at := line.find(b"[", at + 1)) < 0:
+            return row
+    return None if _NESTED_LIST.search(line) else row
 
 
 def _to_array(array: Any) -> Any:
@@ -144,7 +130,7 @@ def parse_exactly(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise BadJson(explain(error)) from None
+        raise ValueError(explain(error)) from None
 
 
 def explain(error: Exception) -> str:
@@ -156,16 +142,16 @@ def explain(error: Exception) -> str:
     return f"invalid JSON: {str(error).partition(';')[0]}"
 
 
-def to_row(value: Any, names: list[str] | None) -> dict[str, Any]:
-    """The wanted columns of a parsed value, within the limits."""
+def check_row(value: Any, names: list[str] | None) -> dict[str, Any]:
+    """The wanted columns of a parsed value. Raises ValueError if it cannot be a row."""
     if type(value) is not dict:
-        raise BadJson(f"a row must be a JSON object, found {_KINDS.get(type(value), 'a number')}")
+        raise ValueError(f"a row must be a JSON object, found {_KINDS.get(type(value), 'a number')}")
     if names is not None:
         if absent := [name for name in names if name not in value]:
-            raise BadJson(f"no column {absent[0]!r} (the row has {list(value)!r:.200})")
+            raise ValueError(f"no column {absent[0]!r} (the row has {list(value)!r:.200})")
         value = {name: value[name] for name in names}
     if not is_plain(list(value.values()), check_floats=False):
-        raise BadJson(TOO_DEEP)
+        raise ValueError(TOO_DEEP)
     return value
 
 

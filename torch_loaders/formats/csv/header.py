@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import re
+import statistics
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice, pairwise
@@ -16,17 +17,17 @@ from .values import NUMBER
 DELIMITERS = ("\t", ",", ";", "|")
 MAX_CELL_CHARS = 128 << 20
 QUOTE_ADVICE = "if quotes are plain text in this file, pass quoted=False"
-BROKEN: list[str] = []
+BROKEN: list[str] = []  # stands for the cells of a row that cannot be parsed
 
 _SAMPLE_ROWS = 200
 _MAX_TITLE_ROWS = 30
 _DECLARED = re.compile(r'"?sep=(.)"?\n')
 
 
-class Layout(NamedTuple):
+class Header(NamedTuple):
     dialect: dict[str, Any]  # arguments of `csv.reader`
-    header: list[str]  # "" for a column without a name
-    first_line: int  # of the data
+    names: list[str]  # "" for a column without a name
+    data_line: int  # the first line after the header
     title_lines: int  # passed over without being asked to
 
 
@@ -40,14 +41,14 @@ def csv_module() -> Any:
     return module
 
 
-class Record(NamedTuple):
+class SampleRow(NamedTuple):
     cells: list[str]
     first: int
     last: int
 
 
-def sample_records(lines: list[str], dialect: dict[str, Any], first_line: int = 1) -> Iterator[Record]:
-    """The records that hold anything, with `BROKEN` for the cells of those that cannot be parsed."""
+def sample_rows(lines: list[str], dialect: dict[str, Any], first_line: int = 1) -> Iterator[SampleRow]:
+    """The rows that hold anything, with `BROKEN` for the cells of those that cannot be parsed."""
     reader = csv_module().reader(islice(lines, first_line - 1, None), **dialect)
     while True:
         first = first_line + reader.line_num
@@ -58,79 +59,103 @@ def sample_records(lines: list[str], dialect: dict[str, Any], first_line: int = 
         except csv_module().Error:
             cells = BROKEN
         if cells is BROKEN or "".join(cells).strip():
-            yield Record(cells, first, first_line + reader.line_num - 1)
+            yield SampleRow(cells, first, first_line + reader.line_num - 1)
 
 
-def find_layout(
+def find_header(
     lines: list[str], delimiter: str | None, quoted: bool, header_line: int | None, names: list[str] | None
-) -> Layout | None:
+) -> Header | None:
     """None if `lines` hold no table."""
     start = header_line or 1
     if not header_line and lines and (declared := _DECLARED.fullmatch(lines[0])):  # Excel's way to name it
         delimiter, start = delimiter or declared[1], 2
     base = {"strict": True, "quoting": csv_module().QUOTE_MINIMAL if quoted else csv_module().QUOTE_NONE}
     dialects = [{**base, "delimiter": mark} for mark in ([delimiter] if delimiter else DELIMITERS)]
-    samples = [list(islice(sample_records(lines, dialect, start), _SAMPLE_ROWS)) for dialect in dialects]
+    samples = [list(islice(sample_rows(lines, dialect, start), _SAMPLE_ROWS)) for dialect in dialects]
     fixed = bool(header_line or names)
     scores = [_score(sample, fixed, names) for sample in samples]
     # With no sign of any separator there is one column, and a comma that is not quoted is an error.
     best = scores.index(max(scores)) if any(scores) or delimiter else DELIMITERS.index(",")
-    dialect, records = dialects[best], samples[best]
+    dialect, rows = dialects[best], samples[best]
     if names and not header_line:
-        return Layout(dialect, names, start, 0)
-    if not records:
+        return Header(dialect, names, start, 0)
+    if not rows:
         return None
-    header = records[_header_index(records) if scores[best] and not fixed else 0]
+    index = _header_index(rows) if scores[best] and not fixed else 0
+    header = rows[index]
     if header.cells is BROKEN:
         raise Damaged(f"the header in line {header.first} has a quote out of place; {QUOTE_ADVICE}")
-    if len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:]):  # typed as "a, b, c"
+    if index and _may_drop_data([row.cells for row in rows], index):
+        raise Damaged(
+            f"the lines before line {header.first} may be a title or the start of the table; if they are a title, "
+            f"pass header_line={header.first}, else header_line={rows[0].first} (and delimiter= if that is misjudged)"
+        )
+    if _is_spaced(header.cells):
         dialect = {**dialect, "skipinitialspace": True}
-        header = next(sample_records(lines, dialect, header.first))
+        header = next(sample_rows(lines, dialect, header.first))
     found = names or [cell.strip() for cell in header.cells]
-    _check_header(found, header.first, guessed=not fixed)
-    return Layout(dialect, found, header.last + 1, header.first - 1 if header.first > records[0].first else 0)
+    _check_names(found, header.first, guessed=not fixed)
+    return Header(dialect, found, header.last + 1, header.first - 1 if index else 0)
 
 
-def _usual_width(records: list[Record]) -> int:
-    widths = Counter(len(record.cells) for record in records)
-    return max(widths, key=lambda width: (widths[width], width))
+def _is_spaced(cells: list[str]) -> bool:
+    """Whether they were typed as "a, b, c"."""
+    return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
 
 
-def _header_index(records: list[Record]) -> int:
+def _filled(cells: list[str]) -> int:
+    return sum(map(bool, map(str.strip, cells)))
+
+
+def _header_index(rows: list[SampleRow]) -> int:
     """Titles and notes fill one cell, start with #, or are narrower than the table and set apart by a blank line."""
-    width = _usual_width(records)
-    if width < 2 or not "".join(records[0].cells[:1]).strip():  # ",text" heads a table from pandas
+    width = max(statistics.multimode(len(row.cells) for row in rows))
+    if width < 2 or not "".join(rows[0].cells[:1]).strip():  # ",text" heads a table from pandas
         return 0
-    filled = [sum(map(bool, map(str.strip, record.cells))) for record in records]
-    for index in range(1, min(len(records), _MAX_TITLE_ROWS)):
-        if (
-            records[index].first > records[index - 1].last + 1
-            and max(filled[:index]) < filled[index] >= max(filled) - 1
-        ):
+    filled = [_filled(row.cells) for row in rows]
+    for index in range(1, min(len(rows), _MAX_TITLE_ROWS)):
+        after_blank = rows[index].first > rows[index - 1].last + 1
+        if after_blank and max(filled[:index]) < filled[index] >= max(filled) - 1:
             return index
-    for index, (cells, _, _) in enumerate(records):
+    for index, (cells, _, _) in enumerate(rows):
         alone = filled[index] == 1 < max(filled) and cells[0].strip()
         if not (alone or (0 < len(cells) != width and cells[0].startswith("#"))):
             return index
     return 0
 
 
-def _score(records: list[Record], fixed: bool, names: list[str] | None) -> tuple[float, ...]:
+def _may_drop_data(rows: list[list[str]], index: int) -> bool:
+    """Whether `rows[index]` may be a row of data, or the rows above it may be, and not a header under a title."""
+    above, header = rows[:index], rows[index]
+    below = [row for row in rows[index:] if row != header]
+    usual = statistics.median_low(map(_filled, below or [header]))
+    names_recur = any(name and name == cell for row in below for name, cell in zip(header, row, strict=False))
+    several = [row for row in above if _filled(row) > 1 and not row[0].startswith("#")]
+    return (
+        len(several) > 1  # a table of their own
+        or any(len(row) == len(header) for row in several)  # a header that lacks a name
+        or any(_filled(row) == usual and (usual > 1 or len(row) == len(header)) for row in above)  # like those below
+        or names_recur
+        or _is_spaced(header)  # one column of prose, cut at its punctuation
+    )
+
+
+def _score(rows: list[SampleRow], fixed: bool, names: list[str] | None) -> tuple[float, ...]:
     """How well a separator explains the sample: the share of rows as wide as the header. Empty if not at all."""
-    if not records:
+    if not rows:
         return ()
-    index = 0 if fixed else _header_index(records)
-    width = len(names or records[index].cells)
+    index = 0 if fixed else _header_index(rows)
+    width = len(names or rows[index].cells)
     if width < 2:
         return ()
-    share = sum(len(record.cells) == width for record in records[index:]) / (len(records) - index)
+    share = sum(len(row.cells) == width for row in rows[index:]) / (len(rows) - index)
     # Passing over lines needs strong evidence, or one column of prose would be split at its commas.
-    if index and (share < 0.9 or len(records) - index <= index // 4 + 1):
+    if index and (share < 0.9 or len(rows) - index <= index // 4 + 1):
         return ()
     return share, -index
 
 
-def _check_header(names: list[str], line: int, guessed: bool) -> None:
+def _check_names(names: list[str], line: int, guessed: bool) -> None:
     if re.search("[\udc80-\udcff]", "".join(names)):
         raise Damaged(f'the header in line {line} is not valid UTF-8; name the encoding, such as encoding="cp1252"')
     repeated = [name for name, count in Counter(filter(None, names)).items() if count > 1]
