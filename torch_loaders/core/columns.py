@@ -122,7 +122,7 @@ class Columns:
     def __iter__(self) -> Iterator[str]:
         return iter(self.stored)
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self.stored
 
     def __getitem__(self, name: str) -> Column:

@@ -18,7 +18,7 @@ from .roles import Roles
 def fillers_of(item: Any) -> Array | None:
     """Which rows of a chunk or a batch are not `valid`, if it says."""
     fields = item.stored if isinstance(item, Columns) else item
-    valid = fields.get("valid") if isinstance(fields, Mapping) else None
+    valid: Any = fields.get("valid") if isinstance(fields, Mapping) else None
     flags = np.array(valid.tolist() if hasattr(valid, "tolist") else valid)
     return ~flags if flags.dtype == bool and flags.ndim == 1 else None
 
@@ -54,7 +54,7 @@ def _filled(value: Any, where: Any, fill: int) -> Any:
         return value
     if fill and "int" not in str(value.dtype):
         return value
-    copied = np.array(value) if isinstance(value, np.generic) else copy_row(value)
+    copied: Any = np.array(value) if isinstance(value, np.generic) else copy_row(value)
     if fill and "uint" in str(value.dtype):
         copied = copied.long() if is_tensor(copied) else copied.astype(np.int64)
     if where.any():

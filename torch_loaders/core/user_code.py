@@ -44,7 +44,9 @@ def detached(value: Any, copies: dict[int, Any] | None = None) -> Any:
         return types.MethodType(detached(value.__func__, copies), _detached_object(value.__self__, copies))
     elif isinstance(value, functools.partial):
         keywords = {name: detached(each, copies) for name, each in value.keywords.items()}
-        return functools.partial(*(detached(each, copies) for each in (value.func, *value.args)), **keywords)
+        return functools.partial(
+            detached(value.func, copies), *(detached(each, copies) for each in value.args), **keywords
+        )
     elif isinstance(value, types.FunctionType):
         copies[id(value)] = _detached_function(value, copies)
     elif callable(value):

@@ -26,7 +26,7 @@ def before_workers_start() -> None:
             cursor = getattr(loader.dataset, "_cursor", None) if hasattr(iterator, "__next__") else None
             share_all(cursor)
             if isinstance(cursor, Cursor) and not hasattr(iterator, "note_received"):
-                iterator.__class__ = _counting(type(iterator))
+                iterator.__class__ = _counting(iterator.__class__)
                 iterator.note_received = functools.partial(cursor.note_received, loader.batch_size or 1)
 
 

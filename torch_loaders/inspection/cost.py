@@ -126,7 +126,7 @@ def _planning(node: Node, rows: Any) -> str | None:
     if isinstance(node, Pack) and sources == [rows] and type(rows).make_tape is not Indexed.make_tape:
         return None
     stored = all(map(knows_lengths, rows.running()))
-    count = sum(step.length for step in sources) if rows.traits.endless else rows.length  # type: ignore[attr-defined]
+    count = sum(step.length for step in sources) if rows.traits.endless else rows.length
     return f"{node.label()} would plan {count:,} rows" if count > (_MOST_PLANNED if stored else _MOST_ROWS) else None
 
 
