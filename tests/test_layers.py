@@ -21,7 +21,7 @@ LAYERS = [
     ["inspection"],
     ["pipe"],
     ["api"],
-    ["detect"],
+    ["detect", "extend", "testing"],
     ["recipes", "smp", "huggingface"],
     ["cli"],
     ["__init__", "__main__"],

@@ -10,7 +10,7 @@ for batch in pipe.shuffle(seed=0).shard().batch(8).prefetch().to_torch():
 import importlib
 from types import ModuleType
 
-from . import recipes, sagemaker
+from . import extend, recipes, sagemaker, testing
 from .api import (
     concat,
     from_arrays,
@@ -46,6 +46,7 @@ __all__ = [
     "WorkerError",
     "concat",
     "cumulative_lengths",
+    "extend",
     "from_arrays",
     "from_dataset",
     "from_huggingface",
@@ -62,6 +63,7 @@ __all__ = [
     "read_text",
     "recipes",
     "sagemaker",
+    "testing",
     "write_records",
     "zip",
 ]

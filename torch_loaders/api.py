@@ -61,6 +61,9 @@ def read_jsonl(
     Each row is what `json.loads` gives, with lists of numbers as arrays. `columns` keeps only those keys, and every
     row must have them. `on_error="skip"` counts and logs bad lines and damaged files in place of raising `DataError`.
     `encoding` is needed only for files that are not Unicode; `storage_options` go to fsspec.
+
+    >>> next(iter(tl.read_jsonl("rows.jsonl")))
+    {'text': 'one', 'ids': array([1, 2])}
     """
     return read_files(paths, JsonLines(columns, on_error, encoding), storage_options)
 
@@ -78,6 +81,9 @@ def read_text(
     A row is a line without its line end, a paragraph (the lines between blank lines) or a whole file. Blank lines
     and blank files give no row, and CRLF reads as LF. `on_error="skip"` counts and logs rows that cannot be decoded.
     `encoding` is needed only for files that are not Unicode; `storage_options` go to fsspec.
+
+    >>> next(iter(tl.read_text("notes.txt")))
+    {'text': 'one two'}
     """
     return read_files(paths, PlainText(by, on_error, encoding), storage_options)
 
@@ -101,6 +107,9 @@ def read_csv(
     All else stays text, such as dates and 007. `types` maps columns to `str`, `int`, `float` or `bool`; `types=str`
     keeps every cell as text. `names` is for files without a header, or replaces the one in `header_line` (from 1).
     `quoted=False` reads quotes as plain text. The other arguments are those of `read_jsonl`.
+
+    >>> next(iter(tl.read_csv("rows.csv")))
+    {'text': 'one', 'label': 1}
     """
     table = Csv(columns, on_error, types, delimiter, quoted, names, header_line, encoding)
     return read_files(paths, table, storage_options)
@@ -167,6 +176,11 @@ def write_records(
 
     `features` gives each field's type: "bytes", "string", "float32", "int64", `[type]` or a dict of types. By default
     they are those of the first row. A failure leaves no file behind.
+
+    >>> tl.write_records("records", [{"id": 7}])
+    1
+    >>> tl.read_records("records")[0]
+    {'id': 7}
     """
     folder = one_folder(path)
     if is_url(folder):
@@ -182,7 +196,11 @@ def read_files(paths: PathsLike, file_format: FileFormat, storage_options: dict[
 
 
 def list_files(paths: PathsLike, *, storage_options: dict[str, Any] | None = None) -> Pipe:
-    """An indexed pipe with a row `{"path": ...}` for each file, in natural order. It opens none of them."""
+    """An indexed pipe with a row `{"path": ...}` for each file, in natural order. It opens none of them.
+
+    >>> len(tl.list_files("rows.*"))
+    2
+    """
     return Pipe(FileList(paths, storage_options))
 
 
@@ -207,6 +225,9 @@ def from_arrays(arrays: Mapping[str, Any]) -> Pipe:
     """An indexed pipe whose row i is `{name: array[i]}`. The arrays are not copied, and never written to.
 
     A column may be the path of a `.npy` file, which is mapped. Workers map it, or an `np.memmap`, for themselves.
+
+    >>> tl.from_arrays({"x": [1, 2], "y": ["a", "b"]})[1]
+    {'x': 2, 'y': 'b'}
     """
     if not isinstance(arrays, Mapping) or not arrays or not all(isinstance(name, str) for name in arrays):
         raise TypeError("from_arrays() needs a dict from column names to arrays, such as {'x': x, 'y': y}")
@@ -214,7 +235,11 @@ def from_arrays(arrays: Mapping[str, Any]) -> Pipe:
 
 
 def from_dataset(dataset: Any) -> Pipe:
-    """An indexed pipe over a map-style dataset: anything with `len()` and `[i]`."""
+    """An indexed pipe over a map-style dataset: anything with `len()` and `[i]`.
+
+    >>> len(tl.from_dataset(["a", "b"]))
+    2
+    """
     if isinstance(dataset, Pipe):
         return dataset
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__") or isinstance(dataset, IterableDataset):
@@ -228,6 +253,9 @@ def from_iterable(source: Any) -> Pipe:
     """A pipe over a sequence (indexed), or over a re-iterable, a foreign datapipe or a generator function (a stream).
 
     A stream must give the same rows each time it is iterated: workers and resumes read it again and skip rows.
+
+    >>> list(tl.from_iterable(lambda: iter(range(3))))
+    [0, 1, 2]
     """
     if isinstance(source, Pipe):
         return source
@@ -268,6 +296,9 @@ def mix(sources: Mapping[str, Pipe], weights: Weights | Sequence[tuple[int, Weig
     `weights` is `{name: weight}`, or a list of `(first_row, {name: weight})` where rows count over all ranks. A source
     that runs out starts its next epoch. `seed` decides whose turn it is, not the order within a source. A saved state
     loads under other weights and sources, and each source goes on from its next unseen row.
+
+    >>> sorted(tl.mix({"a": tl.from_iterable(["a"]), "b": tl.from_iterable(["b"])}, {"a": 3, "b": 1}).take(4))
+    ['a', 'a', 'a', 'b']
     """
     if not isinstance(sources, Mapping) or not all(isinstance(name, str) for name in sources):
         raise TypeError("mix() needs a dict from names to pipes, such as {'web': web, 'code': code}")
@@ -282,7 +313,11 @@ def mix(sources: Mapping[str, Pipe], weights: Weights | Sequence[tuple[int, Weig
 
 
 def concat(pipes: Iterable[Pipe]) -> Pipe:
-    """The rows of the pipes, one pipe after another. Indexed if all of them are."""
+    """The rows of the pipes, one pipe after another. Indexed if all of them are.
+
+    >>> list(tl.concat([tl.from_iterable([1]), tl.from_iterable([2, 3])]))
+    [1, 2, 3]
+    """
     return _combined("concat()", pipes, concat_nodes)
 
 
@@ -290,6 +325,9 @@ def zip(pipes: Iterable[Pipe]) -> Pipe:
     """Row i of each pipe, joined: dicts into one dict, other rows into a tuple. Indexed if all pipes are.
 
     The pipes must be equally long, but for endless ones, which are cut to the length of the others.
+
+    >>> tl.zip([tl.from_arrays({"x": [1]}), tl.from_arrays({"y": [2]})])[0]
+    {'x': 1, 'y': 2}
     """
     return _combined("zip()", pipes, zip_nodes)
 

@@ -16,6 +16,7 @@ from torch.utils.data import Subset
 from .core.columns import Columns
 from .core.errors import StateError, import_extra
 from .core.indexed import Indexed
+from .extend import node_of
 from .frameworks.arrays import to_tensors
 from .frameworks.loader import Loader
 from .pipe import Pipe
@@ -50,7 +51,7 @@ class TrainerMixin:
         return self._pipe_loader
 
     def _training_batches(self: Any, pipe: Pipe) -> Pipe:
-        node = pipe._feed.node
+        node = node_of(pipe)
         if not isinstance(node, Indexed) and not node.traits.endless:
             pipe = pipe.repeat()  # Trainer cannot resume into a later epoch of unknown length
         if node.traits.tail is None:
@@ -72,7 +73,7 @@ class TrainerMixin:
     def num_examples(self: Any, dataloader: Any) -> Any:
         if dataloader is not self._pipe_loader:
             return super().num_examples(dataloader)  # type: ignore[misc]
-        traits = self.train_dataset._feed.node.traits
+        traits = node_of(self.train_dataset).traits
         return len(self.train_dataset) * traits.rows_per_item * (self._data_rank()[1] if traits.tail else 1)
 
     def _state_path(self: Any, checkpoint: str, rank: int) -> Path:
@@ -109,7 +110,7 @@ class TrainerMixin:
         """For evaluation: accelerate divides the rows, and so knows which to leave out of the metrics."""
         if not isinstance(dataset, Pipe):
             return super()._get_dataloader(dataset, *args, **kwargs)  # type: ignore[misc]
-        node = dataset._feed.node
+        node = node_of(dataset)
         if node.traits.tail or node.traits.batched or node.traits.endless or not isinstance(node, Indexed):
             raise ValueError(
                 "Trainer evaluates a finite, indexed pipe of rows: leave out shard(), batch() and repeat(), "

@@ -7,7 +7,7 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 import cloudpickle
 import numpy as np
@@ -16,6 +16,7 @@ from torch.utils.data import IterableDataset, IterDataPipe
 
 from .cache.node import Cache
 from .cache.save import save
+from .core.column import is_sequence
 from .core.errors import check_int
 from .core.indexed import Indexed
 from .core.mapped import with_stage
@@ -30,17 +31,21 @@ from .frameworks.accelerate import divided_by_accelerate
 from .frameworks.arrays import ToDevice, to_numpy, to_tensors
 from .frameworks.dataloader import before_workers_start
 from .frameworks.datapipe import PipeDataPipe
+from .frameworks.hints import explains_arguments, no_such_method
 from .frameworks.loader import Loader
 from .inspection.head import Head, head
 from .inspection.overview import overview_html, overview_text
 from .inspection.profile import Profile, profile
+from .inspection.schema import Schema, schema
 from .inspection.summary import Summary, summary
 from .inspection.trace import Trace, trace
 from .sagemaker.jobs import check_not_divided
+from .sources.custom import CustomRows, Source
 from .tokenize.chat import TokenizeChat
 from .tokenize.text import Tokenize
 from .transforms import batch, limit, repeat, shard, shuffle
 from .transforms.apply import Apply
+from .transforms.custom import CustomStage, Transform
 from .transforms.flat_map import Filter, FlatMap
 from .transforms.map import Convert, Map, MapBatches, RandomMap
 from .transforms.mix.report import mix_report
@@ -64,9 +69,18 @@ class Pipe(IterableDataset[Any]):
 
     Get one from a source, such as `read_jsonl`. Each transform returns a new pipe and opens no file. A pipe is either
     indexed (it has `len` and `[i]`) or a stream; `cache()` turns a stream into an indexed pipe.
+
+    >>> numbers = tl.from_iterable(range(5))
+    >>> [batch.tolist() for batch in numbers.batch(2)]
+    [[0, 1], [2, 3], [4]]
+    >>> numbers[1], list(numbers[1:3])
+    (1, [1, 2])
     """
 
-    def __init__(self, source: Node | Feed, cursor: Cursor | None = None, topology: Topology | None = None) -> None:
+    def __init__(
+        self, source: Source | Node | Feed, cursor: Cursor | None = None, topology: Topology | None = None
+    ) -> None:
+        source = CustomRows(source) if isinstance(source, Source) else source
         self._feed = source if isinstance(source, Feed) else Feed(source)
         self._cursor = cursor or Cursor()
         self._parent_topology = topology
@@ -76,40 +90,86 @@ class Pipe(IterableDataset[Any]):
     # Transforms of rows
 
     def map(self, fn: Callable[[Any], Any], *, workers: int = 0, processes: bool = False) -> Pipe:
-        """Replace each item by `fn(item)`. With `workers`, that many threads or processes call it, in order."""
+        """Replace each item by `fn(item)`. With `workers`, that many threads or processes call it, in order.
+
+        >>> list(tl.from_iterable([1, 2]).map(lambda x: 10 * x))
+        [10, 20]
+        """
         return self._then(parallel_map, Map(fn), workers, processes)
 
     def map_batches(self, fn: Callable[[Any], Any], *, workers: int = 0, processes: bool = False) -> Pipe:
         """Like `map`, for many rows at once: a dict of columns in, a dict of columns of the same length out.
 
         How many rows come together is not fixed, so each result must depend on its own row alone.
+
+        >>> tl.from_arrays({"x": [1, 2]}).map_batches(lambda columns: {"y": columns["x"] + 1})[1]
+        {'y': 3}
         """
         return self._then(parallel_map, MapBatches(fn), workers, processes)
 
     def random_map(
         self, fn: Callable[[Any, np.random.Generator], Any], seed: int = 0, *, workers: int = 0, processes: bool = False
     ) -> Pipe:
-        """Replace each item by `fn(item, rng)`, with a generator derived from `seed`, the epoch and the global row."""
+        """Replace each item by `fn(item, rng)`, with a generator derived from `seed`, the epoch and the global row.
+
+        >>> noisy = tl.from_iterable([0.0]).random_map(lambda x, rng: x + rng.normal())
+        >>> noisy[0] == noisy[0]
+        True
+        """
         return self._then(parallel_map, RandomMap(fn, seed), workers, processes)
 
     def filter(self, fn: Callable[[Any], Any]) -> Pipe:
-        """Keep the items for which `fn` is true. The result is a stream."""
+        """Keep the items for which `fn` is true. The result is a stream.
+
+        >>> list(tl.from_iterable(range(5)).filter(lambda x: x % 2))
+        [1, 3]
+        """
         return self._then(Filter, fn)
 
     def flat_map(self, fn: Callable[[Any], Iterable[Any]]) -> Pipe:
-        """Replace each item by the items of `fn(item)`. The result is a stream."""
+        """Replace each item by the items of `fn(item)`, which are made as they are needed. The result is a stream.
+
+        >>> list(tl.from_iterable(["a b", "c"]).flat_map(str.split))
+        ['a', 'b', 'c']
+        """
         return self._then(FlatMap, fn)
 
     def apply(self, fn: Callable[[Iterator[Any]], Iterable[Any]]) -> Pipe:
-        """Your own stage: an iterator in, an iterator out. A resume runs it again from the start of the pass."""
+        """Your own stage: an iterator in, an iterator out. A resume runs it again from the start of the pass.
+
+        >>> list(tl.from_iterable(["a", "c"]).apply(enumerate))
+        [(0, 'a'), (1, 'c')]
+        """
         return self._then(Apply, fn)
 
+    def then(self, step: Transform | Stage | Callable[[Pipe], Pipe]) -> Pipe:
+        """Add a step of your own: an `extend.Transform`, or any function from a pipe to a pipe.
+
+        >>> list(tl.from_iterable(range(9)).then(lambda pipe: pipe.skip(2).take(2)))
+        [2, 3]
+        """
+        if isinstance(step, Transform | Stage):
+            return self._staged(CustomStage(step) if isinstance(step, Transform) else step)
+        if isinstance(step, type) or not callable(step) or not isinstance(result := step(self), Pipe):
+            raise TypeError(
+                f"then() needs a Transform() or a function from a pipe to a pipe, not {step!r}; for rows use map()"
+            )
+        return result
+
     def select(self, *columns: str) -> Pipe:
-        """Keep these columns only."""
+        """Keep these columns only.
+
+        >>> tl.from_arrays({"x": [1], "y": [2]}).select("y")[0]
+        {'y': 2}
+        """
         return self._staged(Select(columns))
 
     def rename(self, /, **names: str) -> Pipe:
-        """Rename columns: `rename(old="new")`."""
+        """Rename columns. Each keeps its role, unless its new name is a conventional one such as `labels`.
+
+        >>> tl.from_arrays({"x": [1]}).rename(x="y")[0]
+        {'y': 1}
+        """
         return self._staged(Rename(names))
 
     def tokenize(
@@ -130,6 +190,9 @@ class Pipe(IterableDataset[Any]):
         `eos="auto"` appends the EOS id where the tokenizer has one and did not add it. Columns not in `keep` are
         dropped. `pair` names a second text column, and `target` one that becomes `labels`. `backend="reference"`
         uses the tokenizer's own call in place of the fastest exact back end.
+
+        >>> tl.from_iterable([{"text": "Hello"}]).tokenize("openai-community/gpt2")[0]
+        {'input_ids': array([15496, 50256])}
         """
         options: dict[str, Any] = {"eos": eos, "max_length": max_length, "output": output, "keep": keep}
         return self._staged(Tokenize(tokenizer, column, **options, pair=pair, target=target, backend=backend))
@@ -143,29 +206,54 @@ class Pipe(IterableDataset[Any]):
         keep: str | Iterable[str] = (),
         chat_template: str | None = None,
     ) -> Pipe:
-        """Turn conversations into `input_ids`, by the chat template, and a `loss_mask` of the assistant's turns."""
+        """Turn conversations into `input_ids`, by the chat template, and a `loss_mask` of the assistant's turns.
+
+        >>> chats = tl.from_iterable([{"messages": [{"role": "assistant", "content": "Hi"}]}])
+        >>> template = "{% generation %}{{ messages[0].content }}{% endgeneration %}"
+        >>> chats.tokenize_chat("openai-community/gpt2", chat_template=template)[0]
+        {'input_ids': array([17250]), 'loss_mask': array([1])}
+        """
         return self._staged(TokenizeChat(tokenizer, column, max_length, keep, chat_template))
 
     def crop(self, length: int, seed: int = 0, *, columns: Sequence[str] | None = None) -> Pipe:
-        """Cut each longer row to a random window, the same in all per-token columns and new in each epoch."""
+        """Cut longer tokens to a random window, new in each epoch, and the columns beside them to the same one.
+
+        Other columns stay whole. `columns` names the tokens and what runs beside them, where the usual rule errs.
+
+        >>> tl.from_iterable([{"input_ids": [1, 2, 3, 4]}]).crop(2)[0]["input_ids"].shape
+        (2,)
+        """
         return self._staged(Crop(length, seed, columns))
 
     def pad(
         self, length: int, values: float | Mapping[str, float] | None = None, *, columns: Sequence[str] | None = None
     ) -> Pipe:
-        """Fill every column of sequences (or `columns`) up to `length`, and add `attention_mask`.
+        """Fill each sequence group (or just `columns`) up to `length`, and give each group of tokens a mask.
 
-        Tokens get the tokenizer's pad id where it is known, `labels` -100, and all else 0; `values` is another pad id,
-        or a value for each column. A longer row is an error.
+        Tokens get the tokenizer's pad id where it is known, labels -100, and all else 0; `values` is another pad id,
+        or a value for each column. An image or an embedding is left as it is. A longer row is an error.
+
+        >>> tl.from_iterable([{"input_ids": [7, 8]}]).pad(3)[0]
+        {'input_ids': array([7, 8, 0]), 'attention_mask': array([1, 1, 0])}
         """
         return self._staged(Pad(length, values, columns))
 
     def with_labels(self, *, columns: Sequence[str] | None = None) -> Pipe:
-        """Add unshifted `labels`: -100 on padding, where `loss_mask` is 0, on rows not `valid`, at segment starts."""
+        """Add unshifted `labels`: -100 on padding, where a loss mask is 0, on rows not `valid`, at segment starts.
+
+        Labels that a row has already are kept, and masked in the same way. `columns` is as for `crop`.
+
+        >>> tl.from_iterable([{"input_ids": [7, 8], "loss_mask": [0, 1]}]).with_labels()[0]["labels"].tolist()
+        [-100, 8]
+        """
         return self._staged(WithLabels(columns))
 
     def with_decoder_inputs(self, start_id: int, pad_id: int | None = None) -> Pipe:
-        """Add `decoder_input_ids`, the `labels` moved right behind `start_id`, and `decoder_attention_mask`."""
+        """Add `decoder_input_ids`, the `labels` moved right behind `start_id`, and `decoder_attention_mask`.
+
+        >>> tl.from_iterable([{"labels": [7, 8]}]).with_decoder_inputs(1)[0]["decoder_input_ids"].tolist()
+        [1, 7]
+        """
         return self._staged(DecoderInputs(start_id, pad_id))
 
     # Transforms of the order
@@ -176,6 +264,9 @@ class Pipe(IterableDataset[Any]):
         It is built again when the files, the steps or `version` change. `directory` defaults to
         `$TORCH_LOADERS_CACHE`, else your cache folder. `workers` threads build files side by side: by default up to
         four, or one if a function of yours is upstream.
+
+        >>> len(tl.from_iterable(range(5)).filter(lambda x: x % 2).cache())
+        2
         """
         return self._then(Cache, directory, version, workers)
 
@@ -187,7 +278,12 @@ class Pipe(IterableDataset[Any]):
         workers: int | None = None,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
-        """Write this epoch's rows, now, to a folder or URL that `load` opens and that needs no source files."""
+        """Write this epoch's rows, now, to a folder or URL that `load` opens and that needs no source files.
+
+        >>> tl.from_iterable(range(3)).save("numbers")
+        >>> list(tl.load("numbers"))
+        [0, 1, 2]
+        """
         node = self._node_for_transform()[0].current(relist=True)
         save(node, directory, epoch=self.epoch, overwrite=overwrite, workers=workers, storage_options=storage_options)
 
@@ -196,23 +292,42 @@ class Pipe(IterableDataset[Any]):
 
         An indexed pipe is permuted whole; with `window`, that many rows at a time, which keeps reads local. A stream
         permutes its files, then each run of `buffer` rows (10,000 by default).
+
+        >>> sorted(tl.from_iterable(range(4)).shuffle(42))
+        [0, 1, 2, 3]
         """
         return self._then(shuffle.shuffle, seed, buffer, window)
 
     def reorder(self, indices: Sequence[int] | np.ndarray[Any, Any] | Callable[[int], Any]) -> Pipe:
-        """The rows in an order from outside: an array of row numbers, or a function from the epoch to one."""
+        """The rows in an order from outside: an array of row numbers, or a function from the epoch to one.
+
+        >>> list(tl.from_iterable([10, 11, 12]).reorder([2, 0]))
+        [12, 10]
+        """
         return self._then(shuffle.Reorder, indices)
 
     def repeat(self, times: int | None = None) -> Pipe:
-        """One epoch after another, `times` of them or without end."""
+        """One epoch after another, `times` of them or without end.
+
+        >>> list(tl.from_iterable([1, 2]).repeat(2))
+        [1, 2, 1, 2]
+        """
         return self._then(repeat.repeat, times)
 
     def take(self, n: int) -> Pipe:
-        """The first `n` items."""
+        """The first `n` items.
+
+        >>> list(tl.from_iterable(range(5)).take(2))
+        [0, 1]
+        """
         return self._then(limit.take, n)
 
     def skip(self, n: int) -> Pipe:
-        """All but the first `n` items."""
+        """All but the first `n` items.
+
+        >>> list(tl.from_iterable(range(5)).skip(3))
+        [3, 4]
+        """
         return self._then(limit.skip, n)
 
     def pack(
@@ -231,15 +346,29 @@ class Pipe(IterableDataset[Any]):
         `"fit"` splits no document that fits a row, and pads the rows; a longer one is `"split"`, cut (`"truncate"`) or
         an error (`"raise"`), as `overflow` says, and counted in `counts`.
         `boundaries`, on by default for `"fit"`, adds `position_ids` and `segment_ids` (from 1; 0 is padding).
+
+        Labels and masks are never dropped unasked. `columns` is as for `crop`.
+
+        >>> [row["input_ids"].tolist() for row in tl.from_iterable([{"input_ids": [1, 2, 3]}] * 2).pack(2)]
+        [[1, 2], [3, 1], [2, 3]]
         """
         return self._then(pack.pack, length, method, boundaries, drop_last, overflow, columns)
 
     def bucket(self, max_tokens: int, *, columns: Sequence[str] | None = None) -> Pipe:
-        """Padded batches of rows of similar lengths, each of at most `max_tokens`. Shuffle and shard after it."""
+        """Padded batches of rows of similar lengths, each of at most `max_tokens`. Shuffle and shard after it.
+
+        >>> rows = tl.from_iterable([{"input_ids": [1] * length} for length in (1, 4, 2)])
+        >>> [batch["input_ids"].shape for batch in rows.bucket(4)]
+        [(1, 4), (2, 2)]
+        """
         return self._then(bucket, max_tokens, columns)
 
     def split(self, *, seed: int = 0, **fractions: float) -> dict[str, Pipe]:
-        """Parts that never overlap and together hold every row, in its order: `split(train=0.9, validation=0.1)`."""
+        """Parts that never overlap and together hold every row, in its order: `split(train=0.9, validation=0.1)`.
+
+        >>> {name: len(part) for name, part in tl.from_iterable(range(10)).split(a=0.8, b=0.2).items()}
+        {'a': 8, 'b': 2}
+        """
         parts = split(self._node_for_transform()[0], seed, fractions)
         return {name: self._then(lambda _, part: part, part) for name, part in parts.items()}
 
@@ -256,6 +385,9 @@ class Pipe(IterableDataset[Any]):
 
         `tail` is what becomes of the rows that do not fill a last turn: `"drop"` them, `"wrap"` around to the first
         rows, `"mask"` (wrap, and add a boolean column `valid`), or let the ranks end `"uneven"`.
+
+        >>> list(tl.from_iterable(range(5)).shard(1, 2))
+        [1, 3]
         """
         if rank is None and world_size is None and topology is None:
             check_not_divided(self._feed.node)
@@ -264,25 +396,47 @@ class Pipe(IterableDataset[Any]):
     def batch(
         self, size: int, drop_last: bool = False, *, pad: str | None = None, columns: Sequence[str] | None = None
     ) -> Pipe:
-        """Dicts of arrays with a leading axis of `size` rows. Rows of unequal length need `pad="longest"`."""
+        """Dicts of arrays with a leading axis of `size` rows.
+
+        Rows of unequal length need `pad="longest"`, which pads as `pad` does, and with `columns` only those.
+
+        >>> tl.from_arrays({"x": [1, 2, 3]}).batch(2)[0]
+        {'x': array([1, 2])}
+        """
         return self._then(batch.batch, size, drop_last, pad, columns)
 
     def collate(self, fn: Callable[[list[Any]], Any]) -> Pipe:
-        """Make each batch by calling `fn` on its list of rows."""
+        """Make each batch by calling `fn` on its list of rows.
+
+        >>> list(tl.from_iterable(range(4)).batch(2).collate(sum))
+        [1, 5]
+        """
         return self._then(batch.collate, fn)
 
     def unbatch(self) -> Pipe:
-        """The rows of the batches."""
+        """The rows of the batches.
+
+        >>> list(tl.from_iterable(range(3)).batch(2).unbatch())
+        [0, 1, 2]
+        """
         return self._then(batch.unbatch)
 
     # Delivery: these share the epoch and the position of the pipe that they wrap
 
     def prefetch(self, depth: int = 4, workers: int = 1, processes: bool = False) -> Pipe:
-        """Make up to `depth` items ahead, in threads or processes. The order never depends on `workers`."""
+        """Make up to `depth` items ahead, in threads or processes. The order never depends on `workers`.
+
+        >>> list(tl.from_iterable(range(3)).prefetch(workers=2))
+        [0, 1, 2]
+        """
         return self._delivered(prefetch(self._feed, depth, workers, processes))
 
     def loader(self, **options: Any) -> Loader:
-        """A `DataLoader` with these options, and with `set_epoch` and an exact state under any number of workers."""
+        """A `DataLoader` with these options, and with `set_epoch` and an exact state under any number of workers.
+
+        >>> list(tl.from_iterable(range(4)).batch(2).loader())
+        [tensor([0, 1]), tensor([2, 3])]
+        """
         return Loader(self, options)
 
     def to_numpy(self) -> Pipe:
@@ -290,7 +444,11 @@ class Pipe(IterableDataset[Any]):
         return self._delivered(Converted(self._feed, to_numpy, "to_numpy()"))
 
     def to_torch(self, device: torch.device | str | int | None = None) -> Pipe:
-        """Items whose arrays are tensors. Copies to an accelerator go through pinned memory and do not block."""
+        """Items whose arrays are tensors. Copies to an accelerator go through pinned memory and do not block.
+
+        >>> tl.from_arrays({"x": [[1, 2]]}).to_torch()[0]
+        {'x': tensor([1, 2])}
+        """
         if device is None or torch.device(device).type == "cpu":
             return self._delivered(Converted(self._feed, to_tensors, "to_torch()"))
         return self._delivered(
@@ -331,7 +489,17 @@ class Pipe(IterableDataset[Any]):
         self._cursor.set_epoch(self._feed.node, check_int("epoch", epoch))
 
     def state_dict(self, steps: int | None = None) -> dict[str, Any]:
-        """As JSON, the position after the items received in the latest pass, or after its first `steps`."""
+        """As JSON, the position of the pass that last delivered an item, or that after its first `steps` items.
+
+        It warns if an older pass is still open. It never communicates with other ranks.
+
+        >>> pipe, resumed = (tl.from_iterable(range(3)) for _ in range(2))
+        >>> next(iter(pipe))
+        0
+        >>> resumed.load_state_dict(pipe.state_dict())
+        >>> list(resumed)
+        [1, 2]
+        """
         return self._cursor.state(
             self._current().node, steps if steps is None else check_int("steps", steps), self._worker()
         )
@@ -381,6 +549,9 @@ class Pipe(IterableDataset[Any]):
 
         It is this rank's step, unless `rank` is another or `"all"`; `world_size` alone gives all ranks of such a run.
         Steps count from the start of `epoch`, by default this one, or from the checkpoint `state`.
+
+        >>> tl.read_text("notes.txt").cache().trace(1)[0].line
+        2
         """
         return trace(
             self._current(), self._cursor, step, row=row, rank=rank, world_size=world_size, epoch=epoch, state=state
@@ -393,6 +564,14 @@ class Pipe(IterableDataset[Any]):
     def summary(self) -> Summary:
         """The documents' lengths, the mixture and the share of padding, drawn in a terminal or a notebook."""
         return summary(self._current(), self._cursor)
+
+    def schema(self) -> Schema:
+        """Each column's `dtype`, `shape`, `role` and `group`, from the steps and a sample of up to 256 rows.
+
+        >>> tl.from_iterable([{"input_ids": [1, 2]}, {"input_ids": [3]}]).schema()["input_ids"]
+        ColumnSchema(dtype='int64', shape=(None,), role='tokens', group='input_ids')
+        """
+        return schema(self._current().node)
 
     def __repr__(self) -> str:
         return overview_text(self._feed, self._cursor)
@@ -419,13 +598,24 @@ class Pipe(IterableDataset[Any]):
     def __bool__(self) -> bool:
         return True
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return self._sliced(index)
+        if isinstance(index, str) or is_sequence(index) or isinstance(index, list):
+            raise TypeError(
+                f"a pipe takes no index {index!r:.40}: for a column use select(), for rows reorder(indices)"
+            )
         node, row = self._indexed("[i]"), check_int("an index", index, None)
         row += len(self) if row < 0 else 0
         if not 0 <= row < node.length:
             raise IndexError(f"there is no item {index} in a pipe of {node.length}")
         (item,) = node.take(np.array([row]), self.epoch).rows()
         return self._feed.converted(item)
+
+    if not TYPE_CHECKING:  # or a type checker would accept any name
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise no_such_method(name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if spawning():
@@ -456,6 +646,15 @@ class Pipe(IterableDataset[Any]):
         if not isinstance(self._feed.node, Indexed):
             raise TypeError(f"a stream has no {what}: add .cache() to make it an indexed pipe")
         return cast(Indexed, self._current().node)
+
+    def _sliced(self, items: slice) -> Pipe:
+        start, stop, step = items.start or 0, items.stop, 1 if items.step is None else items.step
+        if step != 1:
+            return self.reorder(np.arange(*items.indices(len(self))))
+        if start < 0 or (stop or 0) < 0:
+            start, stop, _ = items.indices(len(self))
+        rest = self.skip(start) if start or stop is None else self
+        return rest if stop is None else rest.take(max(stop - start, 0))
 
     def _warn_if_distributed(self) -> None:
         if any(step.checks_shard for step in self._feed.steps()):
@@ -491,6 +690,23 @@ class Pipe(IterableDataset[Any]):
 
     def _delivered(self, feed: Feed) -> Pipe:
         return Pipe(feed, self._cursor)
+
+
+for _name in (
+    "map",
+    "map_batches",
+    "filter",
+    "flat_map",
+    "tokenize",
+    "cache",
+    "shuffle",
+    "repeat",
+    "shard",
+    "batch",
+    "collate",
+    "prefetch",
+):
+    setattr(Pipe, _name, explains_arguments(getattr(Pipe, _name)))
 
 
 def _rebuild(feed: bytes, cursor: Cursor, topology: Topology | None) -> Pipe:

@@ -15,6 +15,7 @@ from ..core.errors import DataError, RowError
 from ..core.indexed import Indexed, Route, Routed
 from ..core.node import lazy
 from ..core.ragged import Array, Ragged
+from ..core.role import check_aligned
 from ..core.stage import Stage
 from ..formats.hdf5.file import Hdf5File, dataset_names, open_hdf5
 from ..formats.hdf5.source import Hdf5Source
@@ -38,14 +39,6 @@ def _rows_of(ragged: Ragged, places: Array) -> Array:
     return np.searchsorted(ragged.offsets, places, "right") - 1
 
 
-def _check_lengths(columns: dict[str, Ragged]) -> None:
-    (first, expected), *others = columns.items()
-    for name, found in others:
-        if (wrong := np.flatnonzero(found.lengths != expected.lengths)).size:
-            row = int(wrong[0])
-            raise RowError(f"{name!r} has {found.lengths[row]} values but {first!r} has {expected.lengths[row]}", row)
-
-
 class GptRows(Stage):
     """Checks that ids and mask are integers, and as many."""
 
@@ -58,7 +51,7 @@ class GptRows(Stage):
                 if (wrong := np.flatnonzero(fields[name].values != ragged.values)).size:
                     row = int(_rows_of(ragged, wrong[0]))
                     raise RowError(f"{name!r} must hold integers, found {ragged.values[wrong[0]]}", row)
-        _check_lengths(fields)
+        check_aligned({name: ragged.lengths for name, ragged in fields.items()})
         return Columns(dict(fields), len(columns))
 
     def spec(self) -> str:
@@ -106,8 +99,8 @@ class _BertFile(Hdf5File):
         ids = ragged["input_ids"]
         ragged.setdefault("input_mask", ids.with_values(np.ones(len(ids.values), np.int8)))
         try:
-            _check_lengths({name: ragged[name] for name in BERT_FIELDS[:3]})
-            _check_lengths({name: ragged[name] for name in ("masked_lm_positions", "masked_lm_ids")})
+            check_aligned({name: ragged[name].lengths for name in BERT_FIELDS[:3]})
+            check_aligned({name: ragged[name].lengths for name in ("masked_lm_positions", "masked_lm_ids")})
             labels = self._labels(ids, ragged["masked_lm_positions"], ragged["masked_lm_ids"].values)
         except RowError as error:
             raise DataError(f"{self.file.path}, row {rows[error.index]}: {error}") from None

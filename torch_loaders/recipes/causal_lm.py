@@ -13,6 +13,7 @@ from ..core.mapped import as_stream
 from ..core.node import Node
 from ..core.ragged import Array
 from ..core.stream import Chunk, Context, Stream
+from ..extend import node_of, node_step
 from ..frameworks.jax.arrays import (
     narrowed,
     on_host,
@@ -62,10 +63,10 @@ class PrefetchDataloader:
         pipe = dataset if isinstance(dataset, Pipe) else from_huggingface(dataset)
         if shuffle:
             buffer = check_int("shuffle_buffer", shuffle_buffer, 1)
-            pipe = pipe._then(_shuffle_each_pass, check_int("seed", seed, None), buffer)
-        traits = pipe._feed.node.traits
-        if not traits.known_lengths or isinstance(pipe._feed.node, Stream):
-            pipe = pipe._then(_WithTokens)
+            pipe = pipe.then(node_step(_shuffle_each_pass, check_int("seed", seed, None), buffer))
+        traits = node_of(pipe).traits
+        if not traits.known_lengths or isinstance(node_of(pipe), Stream):
+            pipe = pipe.then(node_step(_WithTokens))
         pipe = (pipe if traits.endless else pipe.repeat()).pack(sequence_length)
         if rank is not None or world_size is not None:
             pipe = pipe.shard(rank, world_size)

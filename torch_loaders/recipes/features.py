@@ -17,6 +17,7 @@ from ..core.columns import Columns
 from ..core.errors import DataError, StateError, check_callable, check_int
 from ..core.indexed import Indexed
 from ..core.ragged import Array
+from ..extend import node_of
 from ..formats.records.source import Records
 from ..pipe import Pipe
 from ..transforms.map import RandomMap, call_on_each
@@ -118,8 +119,8 @@ class DataLoader(DataLoaderBase):
         builtin = self._worker is parse_features
         self._records = self._in_order(self._source)
         self._most_dropped = max(2 * -(-self._source.length // self.num_shards), _MOST_DROPPED)
-        stage = _Tossed if builtin else _Worked
-        self._results = self._records._staged(stage(self._worker, self.seed + self.shard_id))
+        stage = _OneDrawMap if builtin else _WorkerMap
+        self._results = self._records.then(stage(self._worker, self.seed + self.shard_id))
         self._used = [0]  # records behind the batches received, since the loaded state
         self.workers: list[BaseProcess] = []
         self._batches = self._open()
@@ -153,7 +154,7 @@ class DataLoader(DataLoaderBase):
         join = functools.partial(_joined, contiguous=self.contiguous)
         if self._worker is parse_features:  # it drops nothing, so whole batches can be made in the background
             return _started(_counted(self._prefetched(join, state), self._used, self.batch_size))
-        node = cast(Indexed, self._records._feed.node).resumed(state["position"], state["epoch"])
+        node = cast(Indexed, node_of(self._records)).resumed(state["position"], state["epoch"])
         describe = functools.partial(node.describe, epoch=state["epoch"])
         results: Any
         if self._has_queues:
@@ -168,7 +169,7 @@ class DataLoader(DataLoaderBase):
 
     def _prefetched(self, collate: Any, state: Mapping[str, Any]) -> Pipe:
         """Each worker runs `queue_depth` batches ahead, as far as the bound on all of them allows."""
-        batches = Pipe(self._results._feed).batch(self.batch_size).collate(collate)
+        batches = self._results.batch(self.batch_size).collate(collate)
         batches.load_state_dict(state)
         if not self.num_workers:
             return batches
@@ -191,7 +192,7 @@ def _part(records: Pipe, number: int, total: int) -> Pipe:
         raise ValueError(f"shard_id must be less than num_shards, not {number} of {total}")
     count = len(records)
     if count < total:
-        raise DataError(f"{records._feed.node.label()} has {count} records, too few for {total} shards")
+        raise DataError(f"{node_of(records).label()} has {count} records, too few for {total} shards")
     size = -(-count // total)
     if size * (total - 1) < count:
         return records.skip(number * size).take(size)
@@ -199,24 +200,24 @@ def _part(records: Pipe, number: int, total: int) -> Pipe:
     return records.skip(start).take((number + 1) * count // total - start)
 
 
-class _Worked(RandomMap):
+class _WorkerMap(RandomMap):
     """The worker's results as they are: packing them into columns would turn their lists into arrays."""
 
     def gather(self, results: list[Any]) -> Columns:
         return Columns.of_items(results)
 
 
-class _Coin(int):
+class _OneDraw(int):
     def random(self) -> float:
         return (self >> 11) / 2**53
 
 
-class _Tossed(_Worked):
+class _OneDrawMap(_WorkerMap):
     """For a worker that draws one number: making a whole generator would take as long as reading the record."""
 
     def __call__(self, columns: Columns, keys: Array | None) -> Columns:
         assert keys is not None
-        return self.gather(call_on_each(self.fn, columns.rows(), map(_Coin, keys.tolist())))
+        return self.gather(call_on_each(self.fn, columns.rows(), map(_OneDraw, keys.tolist())))
 
 
 def _started(items: Generator[Any, None, None]) -> Generator[Any, None, None]:

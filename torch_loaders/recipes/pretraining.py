@@ -18,6 +18,7 @@ from ..api import read_jsonl
 from ..core.errors import check_choice, check_int
 from ..distributed.exchange import RankFailure
 from ..distributed.topology import active_smp
+from ..extend import node_step
 from ..io.paths import PathsLike, natural_key
 from ..pipe import Pipe
 from ._pretraining_steps import BERT_FIELDS, GPT_FIELDS, BertFiles, GptRows, PaddedBatch, SamplerOrder, padding_of
@@ -138,7 +139,7 @@ class GPTPretrainingDataset(_CachedRows):
         self.max_sequence_length, self.zipped = max_sequence_length, zipped
         self.use_last_file_only = use_last_file_only
         paths = self.name_files(input_paths, use_last_file_only)
-        rows = read_jsonl(paths, self.fields)._staged(GptRows()).cache(workers=_BUILDERS)
+        rows = read_jsonl(paths, self.fields).then(GptRows()).cache(workers=_BUILDERS)
         if max_sequence_length is not None:
             rows = rows.crop(check_int("max_sequence_length", max_sequence_length, 1), seed)
         super().__init__(rows)
@@ -215,8 +216,8 @@ class PretrainingLoader(DataLoader[Any]):
 
     def __init__(self, dataset: _CachedRows, batch_size: int, seed: int, rank: int, size: int, shuffle: bool) -> None:
         seed = check_int("seed", seed, None)
-        rows = dataset.pipe._then(SamplerOrder, seed) if shuffle else dataset.pipe
-        self.pipe = rows.shard(rank, size)._then(PaddedBatch, batch_size)
+        rows = dataset.pipe.then(node_step(SamplerOrder, seed)) if shuffle else dataset.pipe
+        self.pipe = rows.shard(rank, size).then(node_step(PaddedBatch, batch_size))
         sampler = _PipeSampler(self.pipe, dataset, num_replicas=size, rank=rank, shuffle=shuffle, seed=seed)
         accelerator = getattr(torch, "accelerator", torch.cuda)  # the former came with torch 2.6
         options = {"collate_fn": dataset.collate, "pin_memory": accelerator.is_available(), "drop_last": True}

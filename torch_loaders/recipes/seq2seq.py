@@ -13,6 +13,7 @@ from ..api import from_arrays, from_huggingface, from_iterable
 from ..core.columns import Columns
 from ..core.errors import check_int, import_extra
 from ..core.ragged import Array
+from ..extend import node_of
 from ..pipe import Pipe
 from ..sources.arrays import ArrayRows
 from ..tokenize.source import source_of
@@ -69,7 +70,7 @@ class DataPrepare:
 
     def _prepare(self, dataset: Any) -> PreparedPairs:
         start_id, pad_id = self.decoder_start_token_id, self.pad_token_id
-        rows = _as_pipe(dataset)._staged(self._tokenize).with_decoder_inputs(start_id)
+        rows = _as_pipe(dataset).then(self._tokenize).with_decoder_inputs(start_id)
         padded = rows.pad(self.max_length, dict.fromkeys(("input_ids", "labels", "decoder_input_ids"), pad_id))
         blocks = []
         for batch in padded.shard(0, 1).batch(_BLOCK_ROWS):
@@ -150,7 +151,7 @@ def _as_pipe(dataset: Any) -> Pipe:
     if isinstance(dataset, Mapping) or hasattr(dataset, "columns"):  # a dict of lists, or a data frame
         return from_arrays({name: list(dataset[name]) for name in ("input", "output") if name in dataset} or dataset)
     pipe = from_iterable(dataset)
-    traits = pipe._feed.node.traits
+    traits = node_of(pipe).traits
     if traits.endless or traits.tail or traits.batched:
         raise ValueError("raw_dataset must be finite rows: leave repeat(), shard() and batch() for DataPrepare's pipe")
     return pipe

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,10 @@ def map_rows(fn: Callable[..., Any], *arguments: Any) -> list[Any]:
     except Exception as error:
         raise UserFailure(len(results), results) from error
     return results
+
+
+def generators(keys: Array) -> Iterator[np.random.Generator]:
+    return (np.random.Generator(np.random.PCG64(key)) for key in keys.tolist())
 
 
 class Map(Stage):
@@ -100,8 +104,7 @@ class RandomMap(Map):
 
     def __call__(self, columns: Columns, keys: Array | None) -> Columns:
         assert keys is not None
-        generators = (np.random.Generator(np.random.PCG64(key)) for key in keys.tolist())
-        return self.run_on(columns.rows(), generators)
+        return self.run_on(columns.rows(), generators(keys))
 
     def order(self) -> str:
         return f"random_map(seed={self.seed})"
@@ -114,8 +117,11 @@ class MapBatches(Map):
     def __call__(self, columns: Columns, keys: Array | None) -> Columns:
         if self.batched:
             return super().__call__(columns, keys)
+        return self.on_columns(columns)
+
+    def on_columns(self, columns: Columns, *more: Any) -> Columns:
         batch = columns.rows() if ITEM in columns else {name: _as_argument(columns, name) for name in columns}
-        (result,) = call_on_each(self.fn, [batch])
+        (result,) = call_on_each(lambda batch: self.fn(batch, *more), [batch])
         mapped = batch_to_columns(result) if isinstance(result, Mapping) else Columns.from_rows(list(result))
         if len(mapped) != len(columns):
             raise RowError(

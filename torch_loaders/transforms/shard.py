@@ -53,10 +53,11 @@ def _given_lane(rank: int | None, world_size: int | None, topology: Topology | N
         return None
     if rank is None or world_size is None:
         raise ValueError("shard() needs both rank and world_size, or neither")
-    lane = Lane(check_int("rank", rank), check_int("world_size", world_size, 1))
-    if lane.number >= lane.total:
-        raise ValueError(f"rank must be less than world_size, not {rank} of {world_size}")
-    return lane
+    if check_int("rank", rank) >= check_int("world_size", world_size):
+        raise ValueError(
+            f"rank must be less than world_size, not {rank} of {world_size}: write shard(rank, world_size)"
+        )
+    return Lane(int(rank), int(world_size))
 
 
 def _lane_of(topology: Topology) -> Lane:

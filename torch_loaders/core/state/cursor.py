@@ -66,7 +66,7 @@ class Cursor:
             else:
                 warnings.warn(
                     "the loaded state does not pass to a pipe with another order: load it into the finished pipe",
-                    stacklevel=4,
+                    stacklevel=5,
                 )
         return cursor
 

@@ -82,7 +82,8 @@ class SharedPosition:
     def note_pass(self, worker: Lane, resumed: bool) -> None:
         self._set(_RESUMED, resumed)
         self._set(_WORKERS, worker.total)
-        if not worker.number:
+        if resumed and not worker.number:  # only then: the other workers may not have seen yet that it is used up
+            self._set(_DONE, 0)
             self._set(_RECEIVED, 0)
 
     def note_counting(self, counting: bool) -> None:
