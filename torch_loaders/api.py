@@ -38,11 +38,11 @@ from .sources.huggingface.indexed import HuggingFaceRows
 from .sources.huggingface.stream import HuggingFaceStream
 from .sources.iterable import IterableRows
 from .sources.memory import DatasetRows, SequenceRows
-from .transforms.combined import checked_inputs
 from .transforms.concat import concat as concat_nodes
 from .transforms.mix.indexed import Mix
 from .transforms.mix.schedule import Schedule, parse_weights
 from .transforms.mix.stream import StreamMix
+from .transforms.rules import checked_inputs
 from .transforms.zip import zip_nodes
 
 Weights = Mapping[str, float]

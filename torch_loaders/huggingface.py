@@ -21,7 +21,7 @@ from .frameworks.arrays import to_tensors
 from .frameworks.loader import Loader
 from .pipe import Pipe
 from .transforms.batch import make_batches
-from .transforms.tokens.padding import Padding
+from .transforms.tokens.pad import Padding
 
 _transformers: Any = import_extra("transformers", "huggingface")
 

@@ -54,8 +54,7 @@ from .transforms.split import split
 from .transforms.tokens import pack
 from .transforms.tokens.bucket import bucket
 from .transforms.tokens.crop import Crop
-from .transforms.tokens.decoder_inputs import DecoderInputs
-from .transforms.tokens.labels import WithLabels
+from .transforms.tokens.labels import DecoderInputs, WithLabels
 from .transforms.tokens.pad import Pad
 from .workers.info import current_worker, topology_for_workers
 from .workers.parallel_map import parallel_map

@@ -202,7 +202,7 @@ def test_bert_batches_come_from_all_files_in_all_layouts(tmp_path):
         ({"packed_input_len": np.ones(3)}, "'packed_input_len' marks a packed layout"),
         ({"next_sentence_weights": np.ones((3, 3))}, "packed layout"),
         ({"input_mask": None}, "no dataset 'input_mask'"),
-        ({"segment_ids": np.zeros((3, 15), "i1")}, "row 0: 'segment_ids' has 15 values but 'input_ids' has 16"),
+        ({"segment_ids": np.zeros((3, 15), "i1")}, "row 0: column 'segment_ids' has 15 values but 'input_ids' has 16"),
         ({"masked_lm_ids": np.zeros((3, 5))}, "'masked_lm_ids' is float64"),
         ({"masked_lm_positions": np.array([[1] * 5, [2] * 5, [16] * 5])}, "row 2: 'masked_lm_positions' holds 16"),
     ],

@@ -8,7 +8,7 @@ from typing import Any
 from ..core.errors import DataError
 from ..core.node import Node
 from ..transforms.rules import check_finite, unsharded
-from ..transforms.tokens.padding import pad_id_of
+from ..transforms.tokens.pad import pad_id_of
 from .build import PartMaker, build_threads, step_labels
 from .folder import run_all
 from .layout import Record

@@ -22,6 +22,7 @@ from .column import (
     writable,
 )
 from .errors import MissingColumn
+from .permutation import hash_rows
 from .ragged import Array, Ragged
 
 ITEM = "<item>"
@@ -163,6 +164,16 @@ class Columns:
         """With `columns` added or replaced; `dtypes` names those among them that are stored narrow."""
         kept = {name: dtype for name, dtype in self.dtypes.items() if name not in columns}
         return Columns({**self.stored, **columns}, self.count, {**kept, **(dtypes or {})}, self.origin)
+
+    @property
+    def source(self) -> Origin:
+        """`origin`, which the chunks of a stream always have."""
+        assert self.origin
+        return self.origin
+
+    def rekeyed(self, key: int | Array) -> Columns:
+        """With new row ids, so that a random map treats these rows unlike others that had the same."""
+        return self.with_origin(self.source._replace(ids=hash_rows(key, self.source.ids)))
 
     def with_origin(self, origin: Origin | None) -> Columns:
         return Columns(self.stored, self.count, self.dtypes, origin)

@@ -44,8 +44,7 @@ def raise_at(error: RowError | UserFailure, where: str, step: Node) -> NoReturn:
 
 
 def describe_row(columns: Columns, index: int) -> str:
-    assert columns.origin, "a stream's chunks carry their origin"
-    return columns.origin.describe(index)
+    return columns.source.describe(index)
 
 
 class _Staged(Node):
@@ -209,8 +208,7 @@ class MappedStream(_Staged, Stream, stored_as="MappedStream"):
 
     def run_chunk(self, chunk: Chunk, epoch: int) -> Iterator[Chunk]:
         """The transformed chunk; or the rows before a bad one, and then its error."""
-        origin = chunk.columns.origin
-        assert origin, "a stream's chunks carry their origin"
+        origin = chunk.columns.source
         keys = None if self.seed is None else hash_rows(derive("row", self.seed, epoch), origin.ids)
         try:
             result = self.run(chunk.columns, keys)

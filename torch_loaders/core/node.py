@@ -244,3 +244,21 @@ def names_of_children(node: Node) -> Collection[str] | None:
     """`column_names` for a step that changes no column."""
     each = [child.column_names() for child in node.children]
     return None if None in each else list({name: None for names in each for name in names or ()})
+
+
+class Combined(Node):
+    """A step with several inputs."""
+
+    def __init__(self, inputs: Sequence[Any]) -> None:
+        self.inputs = tuple(inputs)
+        self.traits = merged_traits(inputs)
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return self.inputs
+
+    def signature(self) -> list[Any]:
+        return [[node.signature() for node in self.inputs], self.order()]
+
+    def over(self, *children: Any) -> Self:
+        return self.replaced(inputs=children)

@@ -34,6 +34,7 @@ class Role(NamedTuple):
     pad_id: Any = None  # of tokens: a number, or a function that loads it
 
 
+_NOT_PER_TOKEN = "; if it is not a per-token column, leave it out with select()"
 OTHER = Role("other")
 _CONVENTIONAL = {
     "labels": "labels",
@@ -80,14 +81,13 @@ def check_none_left_out(columns: Columns, names: Collection[str]) -> None:
                     raise RowError(f"other rows have no column {name!r}: give it to all, or select() without it", row)
 
 
-def check_aligned(lengths: dict[str, Array]) -> None:
+def check_aligned(lengths: dict[str, Array], remedy: str = _NOT_PER_TOKEN) -> None:
     """Per-token columns must be as long as the first in every row."""
     (first, expected), *others = lengths.items()
     for name, found in others:
         if (wrong := np.flatnonzero(found != expected)).size:
             row = int(wrong[0])
             raise RowError(
-                f"column {name!r} has {found[row]} values but {first!r} has {expected[row]}; "
-                "if it is not a per-token column, leave it out with select()",
+                f"column {name!r} has {found[row]} values but {first!r} has {expected[row]}{remedy}",
                 row,
             )

@@ -11,7 +11,7 @@ import numpy as np
 from .columns import Columns, Origin, size_of
 from .node import Node
 from .pace import Pacer
-from .permutation import hash_rows
+from .permutation import hash_rows, permute
 from .ragged import Array
 
 Position = Any
@@ -46,6 +46,14 @@ class Context:
 
     def undivided(self) -> Context:
         return Context(self.epoch)
+
+    def order_of(self, count: int) -> list[int]:
+        """The order in which to read `count` files."""
+        return (
+            list(range(count))
+            if self.file_order is None
+            else permute(np.arange(count), count, self.file_order).tolist()
+        )
 
 
 class Chunk(NamedTuple):

@@ -22,7 +22,7 @@ from ..formats.hdf5.source import Hdf5Source
 from ..io.paths import PathsLike
 from ..io.source_file import SourceFile
 from ..transforms.batch import Batch
-from ..transforms.tokens.padding import padded
+from ..transforms.tokens.pad import padded
 
 GPT_FIELDS = ("input_ids", "attention_mask")
 BERT_FIELDS = ("input_ids", "segment_ids", "input_mask", "masked_lm_labels", "next_sentence_labels")
@@ -51,7 +51,7 @@ class GptRows(Stage):
                 if (wrong := np.flatnonzero(fields[name].values != ragged.values)).size:
                     row = int(_rows_of(ragged, wrong[0]))
                     raise RowError(f"{name!r} must hold integers, found {ragged.values[wrong[0]]}", row)
-        check_aligned({name: ragged.lengths for name, ragged in fields.items()})
+        check_aligned({name: ragged.lengths for name, ragged in fields.items()}, "")
         return Columns(dict(fields), len(columns))
 
     def spec(self) -> str:
@@ -99,8 +99,8 @@ class _BertFile(Hdf5File):
         ids = ragged["input_ids"]
         ragged.setdefault("input_mask", ids.with_values(np.ones(len(ids.values), np.int8)))
         try:
-            check_aligned({name: ragged[name].lengths for name in BERT_FIELDS[:3]})
-            check_aligned({name: ragged[name].lengths for name in ("masked_lm_positions", "masked_lm_ids")})
+            check_aligned({name: ragged[name].lengths for name in BERT_FIELDS[:3]}, "")
+            check_aligned({name: ragged[name].lengths for name in ("masked_lm_positions", "masked_lm_ids")}, "")
             labels = self._labels(ids, ragged["masked_lm_positions"], ragged["masked_lm_ids"].values)
         except RowError as error:
             raise DataError(f"{self.file.path}, row {rows[error.index]}: {error}") from None

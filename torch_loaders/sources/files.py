@@ -13,7 +13,7 @@ from ..core.columns import Columns
 from ..core.counts import Counts
 from ..core.indexed import Indexed, Span
 from ..core.node import Node, lazy
-from ..core.permutation import derive, permute
+from ..core.permutation import derive
 from ..core.ragged import Array
 from ..core.stream import Chunk, Context, Lane, Stream, keep_lane, make_origin
 from ..io.file_format import FileFormat
@@ -66,7 +66,13 @@ class Share(NamedTuple):
     rows: Lane
 
 
-def divide(shares: list[Share], reader: Lane) -> list[Share]:
+def shares_of(files: Sequence[int], context: Context) -> list[Share]:
+    """What this worker of this rank reads, in order."""
+    shares = [Share(files[number], Lane()) for number in context.order_of(len(files))]
+    return _divide(_divide(shares, context.rank), context.lane)
+
+
+def _divide(shares: list[Share], reader: Lane) -> list[Share]:
     """Every n-th file; or, with fewer files than readers, every n-th row of each."""
     if len(shares) >= reader.total:
         return shares[reader.number :: reader.total]
@@ -99,12 +105,8 @@ class FileStream(FileSource, Stream, stored_as="FileStream"):
         return self.format.name, self.format.options(), self.files
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
-        order = np.arange(len(self.files))
-        if context.file_order is not None:
-            order = permute(order, len(order), context.file_order)
-        shares = divide(divide([Share(file, Lane()) for file in order.tolist()], context.rank), context.lane)
         first, inside, rows = mark or (0, None, 0)
-        for turn, share in enumerate(shares[first:], first):
+        for turn, share in enumerate(shares_of(range(len(self.files)), context)[first:], first):
             file, key = self.files[share.file], derive("file", share.file)
             for block in self.format.read(file, inside):
                 count = len(block.columns)

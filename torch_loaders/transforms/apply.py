@@ -39,9 +39,8 @@ class Apply(Stream, stored_as="Apply"):
             nonlocal last_read
             try:
                 for chunk in self.child.read(context):
-                    assert chunk.columns.origin
                     for index, row in enumerate(chunk.columns.rows()):
-                        last_read = chunk.columns.origin, index
+                        last_read = chunk.columns.source, index
                         yield row
             except Exception as error:
                 upstream_errors.append(error)

@@ -25,7 +25,7 @@ from ..core.user_code import detached
 from .flat_map import Unbatch
 from .map import Map, map_rows, name_of
 from .rules import unsharded
-from .tokens.padding import Padding
+from .tokens.pad import Padding
 
 
 def batch(node: Node, size: int, drop_last: bool, pad: str | None, columns: Any = None) -> Node:

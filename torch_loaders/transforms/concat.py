@@ -10,13 +10,12 @@ import numpy as np
 from ..core.columns import Reader
 from ..core.indexed import ENDLESS, Indexed, Route, Routed, merge_readers
 from ..core.mapped import as_stream
-from ..core.node import Node, names_of_children
-from ..core.permutation import hash_rows, permute
+from ..core.node import Combined, Node, names_of_children
 from ..core.ragged import Array, groups, offsets_of
 from ..core.stream import Chunk, Context, Stream
 from ..core.tape import Tape
-from .combined import Combined, checked_inputs
 from .limit import take
+from .rules import checked_inputs
 
 
 def concat(nodes: Sequence[Node]) -> Node:
@@ -105,16 +104,11 @@ class StreamConcat(_Joined, Stream, stored_as="StreamConcat"):
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
         first, position = mark or (0, None)
-        order = np.arange(len(self.inputs))
-        if context.file_order is not None and not self.traits.endless:  # a shuffle permutes the pipes as it does files
-            order = permute(order, len(order), context.file_order)
-        for turn, number in enumerate(order[first:].tolist(), first):
+        # A shuffle permutes the pipes as it does files.
+        order = (Context() if self.traits.endless else context).order_of(len(self.inputs))
+        for turn, number in enumerate(order[first:], first):
             for chunk in self.inputs[number].read(context, position):
-                origin = chunk.columns.origin
-                assert origin
-                # New ids, or a random map would treat row i of every input alike.
-                origin = origin._replace(ids=hash_rows(number, origin.ids))
-                yield Chunk(chunk.columns.with_origin(origin), [turn, chunk.position()])
+                yield Chunk(chunk.columns.rekeyed(number), [turn, chunk.position()])
             position = None
 
     def for_sample(self) -> Node:

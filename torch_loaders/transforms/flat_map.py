@@ -97,11 +97,10 @@ class FlatMap(_Expanded, stored_as="FlatMap"):
             raise UserFailure(index) from error
 
     def expand(self, columns: Columns, pacer: Pacer) -> Iterator[Columns]:
-        assert columns.origin
         gather = Columns.of_items if self.traits.batched else Columns.from_rows
         for some in in_lists(self._made(columns.rows()), pacer):
             rows, parents, numbers = zip(*some, strict=True)
-            origin = columns.origin.take(np.array(parents))
+            origin = columns.source.take(np.array(parents))
             yield gather(list(rows), origin._replace(ids=hash_rows(origin.ids, np.array(numbers))))
 
     def declared(self, name: str, guess: bool) -> Role | None:

@@ -13,7 +13,6 @@ from ..core.columns import Reader
 from ..core.errors import DataError, check_int
 from ..core.indexed import ENDLESS, Indexed, Route, View
 from ..core.node import Node
-from ..core.permutation import hash_rows
 from ..core.ragged import Array, groups
 from ..core.stream import Chunk, Context, Lane, Stream
 from ..core.tape import Tape
@@ -149,11 +148,7 @@ class StreamRepeat(_Repeated, Stream, stored_as="StreamRepeat"):
                 empty_laps, rows = 0, rows + len(chunk.columns)
                 if context.on_unshuffled:
                     context.on_unshuffled(rows)
-                origin = chunk.columns.origin
-                assert origin
-                # New ids, or a random map downstream would treat a row alike in every lap.
-                origin = origin._replace(ids=hash_rows(lap, origin.ids))
-                yield Chunk(chunk.columns.with_origin(origin), [lap, chunk.position()])
+                yield Chunk(chunk.columns.rekeyed(lap), [lap, chunk.position()])
             position = None
             if empty_laps and self.times is None and self._runs_dry(this_lap, empty_laps):
                 return

@@ -2,8 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ..core.mapped import as_stream
 from ..core.node import Node
+
+
+def checked_inputs(nodes: Sequence[Node], step: str) -> list[Node]:
+    inputs = [unsharded(node, step) for node in nodes]
+    if len({node.traits.tail is None for node in inputs}) > 1:
+        raise ValueError(f"only some pipes of {step} are sharded, so the ranks would repeat the others: shard after it")
+    if len({node.traits.batched for node in inputs}) > 1:
+        raise ValueError(f"some pipes of {step} hold rows and others batches: move batch() after it")
+    return inputs
 
 
 def unsharded(node: Node, step: str) -> Node:

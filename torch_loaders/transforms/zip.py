@@ -9,10 +9,10 @@ from ..core.columns import ITEM, Columns, Reader
 from ..core.errors import DataError
 from ..core.indexed import Indexed, Span
 from ..core.mapped import as_stream
-from ..core.node import Node
+from ..core.node import Combined, Node
 from ..core.ragged import Array
 from ..core.stream import Chunk, Context, Stream, keep_lane
-from .combined import Combined, checked_inputs
+from .rules import checked_inputs
 
 _REMEDY = "cut the longer ones with take(n), or repeat() the shorter ones"
 

@@ -3,7 +3,7 @@ import pytest
 
 from torch_loaders.core.columns import Columns
 from torch_loaders.core.errors import RowError
-from torch_loaders.transforms.tokens.decoder_inputs import DecoderInputs
+from torch_loaders.transforms.tokens.labels import DecoderInputs
 
 
 def decoder_inputs(labels, **options):

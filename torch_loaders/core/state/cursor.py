@@ -61,7 +61,8 @@ class Cursor:
         cursor = Cursor(self.epoch)
         self._hear_from_workers(node)
         if self.loaded:
-            if new_node is node or (new_node.keeps_positions and new_node.child is node):
+            below = (node, node.child) if node.keeps_positions else (node,)  # `collate` replaces its `batch`
+            if new_node is node or (new_node.keeps_positions and new_node.child in below):
                 cursor.loaded = self.loaded
             else:
                 warnings.warn(

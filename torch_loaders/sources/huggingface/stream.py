@@ -20,9 +20,9 @@ import xxhash
 from ...core.columns import Columns
 from ...core.errors import LoaderError, annotate
 from ...core.node import Node, Traits, lazy
-from ...core.permutation import derive, permute
-from ...core.stream import Chunk, Context, Lane, Stream, keep_lane, make_origin
-from ..files import Share, divide
+from ...core.permutation import derive
+from ...core.stream import Chunk, Context, Stream, keep_lane, make_origin
+from ..files import shares_of
 from .rows import columns_from_batch, columns_from_table, needs_decoding
 
 _SOURCES = {"ExamplesIterable", "ArrowExamplesIterable"}
@@ -130,12 +130,8 @@ class HuggingFaceStream(Stream, stored_as="HuggingFaceStream"):
         return columns_from_batch(batch)
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
-        order = np.arange(len(self.shards))
-        if context.file_order is not None:
-            order = permute(order, len(order), context.file_order)
-        everything = [Share(self.shards[number], Lane()) for number in order.tolist()]
         first, row, state = mark or (0, 0, None)
-        for turn, (shard, lane) in enumerate(divide(divide(everything, context.rank), context.lane)[first:], first):
+        for turn, (shard, lane) in enumerate(shares_of(self.shards, context)[first:], first):
             place = functools.partial(_place, shard) if self.by_shard else None
             key = derive("huggingface", shard, *(self.node_split or ()))
             for columns, start, before in self._read(shard, context.epoch, row, state):

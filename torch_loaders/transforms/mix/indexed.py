@@ -8,18 +8,44 @@ from typing import Any, Self
 
 import numpy as np
 
-from ...core.columns import Reader
+from ...core.columns import Columns, Reader
 from ...core.errors import DataError, StateError, check_int
 from ...core.indexed import ENDLESS, Indexed, Route, Routed
-from ...core.node import Node, lazy
+from ...core.node import Combined, Node, lazy
 from ...core.permutation import derive, hash_rows
 from ...core.ragged import Array
 from ...core.tape import Tape
-from ..combined import Combined
 from ..repeat import repeat
-from .reader import reading_ahead
 from .schedule import Schedule
 from .tape import MixTape
+
+_AHEAD_BYTES = 4 << 20
+
+
+def _reading_ahead(read: Reader, total: int) -> Reader:
+    """Every read visits every source, so short reads are cut from a longer one."""
+    first, held, ahead = 0, Columns({}, 0), 0
+
+    def read_held(start: int, stop: int) -> Columns:
+        nonlocal first, held, ahead
+        if start != first:
+            first, held = start, Columns({}, 0)
+        if stop > start + len(held) or not held:
+            after = start + len(held)
+            try:
+                fresh = read(after, max(stop, min(after + ahead, total)))
+            except Exception:
+                ahead = 0
+                return read(start, stop)  # a bad row fails the read that asks for it, and no earlier one
+            ahead = _AHEAD_BYTES * len(fresh) // max(fresh.nbytes, 1)
+            columns = Columns.concat([held, fresh.slice(0, stop - after)])
+            held = fresh.slice(stop - after, len(fresh))
+        else:
+            columns, held = held.slice(0, stop - start), held.slice(stop - start, len(held))
+        first = stop
+        return columns
+
+    return read_held
 
 
 def _endless(node: Node) -> Node:
@@ -88,7 +114,7 @@ class Mix(Mixed, Routed, stored_as="Mix"):
 
     def plan(self, rows: Array, epoch: int) -> Reader:
         read = super().plan(rows, epoch)
-        return read if self.traits.user_code or self.traits.sized else reading_ahead(read, len(rows))
+        return read if self.traits.user_code or self.traits.sized else _reading_ahead(read, len(rows))
 
     def row_keys(self, rows: Array, epoch: int, seed: int) -> Array:
         keys = np.empty(len(rows), np.uint64)

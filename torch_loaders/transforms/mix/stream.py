@@ -14,7 +14,7 @@ from ...core.errors import DataError, annotate
 from ...core.mapped import as_stream
 from ...core.node import Node
 from ...core.pace import Pacer
-from ...core.permutation import derive, hash_rows
+from ...core.permutation import derive
 from ...core.stream import Chunk, Context, Lane, Position, Stream
 from .indexed import Mixed
 from .schedule import Schedule
@@ -121,7 +121,4 @@ class _Tap:
                 f"source {self.name!r} of mix() has too few rows to give some to every worker: "
                 "add .cache() to each source, or use fewer workers"
             )
-        origin = chunk.columns.origin
-        assert origin
-        origin = origin._replace(ids=hash_rows(derive("source", self.name), origin.ids))
-        return chunk._replace(columns=chunk.columns.with_origin(origin))
+        return chunk._replace(columns=chunk.columns.rekeyed(derive("source", self.name)))

@@ -17,7 +17,7 @@ from ...core.role import Role
 from ...core.stream import Chunk, Context, Stream
 from ..batch import make_batches
 from .by_length import all_lengths, plannable, runs_of
-from .padding import Padding
+from .pad import Padding
 
 _TYPICAL_LENGTH = 128  # only sizes the reads
 

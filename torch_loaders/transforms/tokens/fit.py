@@ -7,14 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ...core.column import Column
 from ...core.columns import Columns, Reader
 from ...core.counts import Place
 from ...core.errors import RowError, check_choice
 from ...core.indexed import Indexed
 from ...core.mapped import describe_row, raise_at
 from ...core.node import Node, lazy
-from ...core.permutation import hash_rows
 from ...core.ragged import Array, Ragged, offsets_of, spread
 from ...core.stream import Chunk, Context, Stream
 from ...core.tape import Pieces, plan_pieces
@@ -107,25 +105,19 @@ class StreamFit(_Fitted, Stream, stored_as="StreamFit"):
         step = max(_CHUNK_TOKENS // self.row_length, 1)
         for documents, start in runs_of(self.child, context, position):
             names, documents = self.documents_of(documents, names)
-            raggeds = {name: documents.ragged(name) for name in names}
             try:
-                pieces = self.fitted(raggeds[names[0]].lengths)
+                pieces = self.fitted(documents.ragged(names[0]).lengths)
             except RowError as error:
                 raise_at(error, describe_row(documents, error.index), self)
             count = len(pieces.offsets) - 1
             for first in range(0, count, step):
                 some = _some_rows(pieces, np.arange(first, min(first + step, count)))
-                yield Chunk(self._rows(documents, raggeds, some), [start, names], first)
+                yield Chunk(self._rows(documents, some), [start, names], first)
 
-    def _rows(self, documents: Columns, raggeds: dict[str, Ragged], pieces: Pieces) -> Columns:
-        joined: dict[str, Column] = {}
-        for name, ragged in raggeds.items():
+    def _rows(self, documents: Columns, pieces: Pieces) -> Columns:
+        def join(ragged: Ragged) -> Ragged:
             begins = ragged.offsets[pieces.rows]
             spans = Ragged.gather(ragged.values, begins + pieces.starts, begins + pieces.stops)
-            joined[name] = Ragged(spans.values, spans.offsets[pieces.offsets])
-        assert documents.origin
-        firsts = pieces.offsets[:-1]
-        origin = documents.origin.take(pieces.rows[firsts])
-        origin = origin._replace(ids=hash_rows(origin.ids, pieces.starts[firsts]))
-        rows = Columns(joined, len(firsts), documents.dtypes, origin)
-        return self.finish(rows, pieces.stops - pieces.starts, pieces.offsets)
+            return Ragged(spans.values, spans.offsets[pieces.offsets])
+
+        return self.joined(documents, pieces, join)

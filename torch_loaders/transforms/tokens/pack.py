@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ...core.column import Column
 from ...core.columns import Columns, Reader
 from ...core.errors import DataError, check_choice
 from ...core.indexed import Indexed
 from ...core.mapped import as_stream
 from ...core.node import Node, lazy
-from ...core.permutation import hash_rows
 from ...core.ragged import Array, Ragged
 from ...core.stream import Chunk, Context, Stream
 from ...core.tape import Pieces, cut_offsets
@@ -109,14 +107,5 @@ class StreamPack(_Concatenated, Stream, stored_as="StreamPack"):
 
     def _rows(self, documents: Columns, used: int, tokens: int) -> Columns:
         bounds = np.append(np.arange(0, tokens, self.row_length), tokens)
-        raggeds = {name: documents.ragged(name) for name in documents}
-        pieces = cut_offsets(bounds[:-1] + used, bounds[1:] + used, next(iter(raggeds.values())).offsets)
-        assert documents.origin
-        firsts = pieces.offsets[:-1]
-        origin = documents.origin.take(pieces.rows[firsts])
-        origin = origin._replace(ids=hash_rows(origin.ids, pieces.starts[firsts]))
-        joined: dict[str, Column] = {
-            name: Ragged(ragged.values[used : used + tokens].copy(), bounds) for name, ragged in raggeds.items()
-        }
-        rows = Columns(joined, len(bounds) - 1, documents.dtypes, origin)
-        return self.finish(rows, pieces.stops - pieces.starts, pieces.offsets)
+        pieces = cut_offsets(bounds[:-1] + used, bounds[1:] + used, documents.ragged(next(iter(documents))).offsets)
+        return self.joined(documents, pieces, lambda ragged: Ragged(ragged.values[used : used + tokens].copy(), bounds))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -15,11 +15,12 @@ from ...core.errors import DataError, RowError, check_int
 from ...core.indexed import Indexed, Span
 from ...core.mapped import describe_row, raise_at
 from ...core.node import Node, lazy
+from ...core.permutation import hash_rows
 from ...core.ragged import Array, Ragged, offsets_of
 from ...core.role import IGNORED, OTHER, SUPERVISION, Role, check_none_left_out, ragged_beside
 from ...core.tape import Pieces
 from .groups import Grouping, has_boundaries, is_null
-from .padding import INT64, KEY_REVISION, Padding, padded, with_value
+from .pad import INT64, KEY_REVISION, Padding, padded, with_value
 
 _LONG_PIECE = 200  # from this mean length on, copying a slice for each piece is quicker
 
@@ -147,6 +148,16 @@ class Packed(Node):
             raise_at(error, describe_row(rows, error.index), self)
         dtypes = {name: rows.dtypes[name] for name in names if name in rows.dtypes}
         return names, Columns(dict(raggeds), len(rows), dtypes, rows.origin)
+
+    def joined(self, documents: Columns, pieces: Pieces, join: Callable[[Ragged], Ragged]) -> Columns:
+        """For a stream: the finished rows that `join` makes of each column. A row's origin is its first document's."""
+        firsts = pieces.offsets[:-1]
+        origin = documents.source.take(pieces.rows[firsts])
+        origin = origin._replace(ids=hash_rows(origin.ids, pieces.starts[firsts]))
+        rows = Columns(
+            {name: join(documents.ragged(name)) for name in documents}, len(firsts), documents.dtypes, origin
+        )
+        return self.finish(rows, pieces.stops - pieces.starts, pieces.offsets)
 
 
 def _padding_of(joined: Columns) -> Array | None:

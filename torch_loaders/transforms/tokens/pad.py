@@ -1,4 +1,4 @@
-"""`pad`: rows of one length."""
+"""`pad`, and the padding that `batch`, `bucket` and `pack` share: each group is filled up and gets a mask."""
 
 from __future__ import annotations
 
@@ -6,12 +6,135 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from ...core.columns import Columns
-from ...core.errors import check_int
+from ...core.errors import RowError, check_int
 from ...core.node import Node
+from ...core.ragged import Array, Ragged
+from ...core.role import IGNORED, TOKENS, Role, ragged_beside
 from ...core.stage import Stage
-from .groups import GroupStage
-from .padding import Padding
+from .groups import Group, Grouping, GroupStage, has_boundaries, is_null, on_alike_rows
+
+INT64 = np.dtype(np.int64)
+KEY_REVISION = 2
+"""In the cache keys of steps that pad. Those of the first release lacked the pad id, and padded other columns."""
+
+
+def padded(ragged: Ragged, width: int, fill: Any, dtype: np.dtype[Any] | None, name: str) -> Array:
+    """The rows as one array of `dtype`, each filled up to `width`."""
+    dtype = dtype or ragged.values.dtype
+    if dtype.kind in "iu" and not (fill == int(fill) and np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max):
+        raise RowError(f"column {name!r} is {dtype}, which cannot hold the padding value {fill}")
+    dense = np.full((len(ragged), width, *ragged.values.shape[1:]), fill, dtype)
+    dense[np.arange(width) < ragged.lengths[:, None]] = ragged.values
+    return dense
+
+
+def with_value(columns: Columns, name: str, source: str, where: Array | None, value: int = IGNORED) -> Columns:
+    """With column `name` set to a copy of `source` that has `value` at the tokens that `where` picks."""
+    ragged, dtype = columns.ragged(source), columns.dtype(source)
+    stored_as = ragged.values.dtype
+    if value and stored_as.kind != "f":
+        stored_as = np.dtype(np.int32) if np.can_cast(stored_as, np.int32) else INT64
+        dtype = dtype if name == source and dtype is not None and dtype.kind == "i" else INT64
+    values = ragged.values.astype(stored_as)
+    if where is not None:
+        values[where] = value
+    stored: Any = columns.stored[source]
+    column = values.reshape(stored.shape) if isinstance(stored, np.ndarray) else ragged.with_values(values)
+    return columns.updated({name: column}, {name: dtype or stored_as})
+
+
+class Padding(Grouping):
+    """Pads the columns that `node` gives. `values` is another pad id, or a value for each column."""
+
+    def __init__(self, node: Node, columns: Any = None, values: Any = None) -> None:
+        super().__init__(node, columns, only=True)
+        self.values = values
+
+    def key(self) -> Any:
+        """For the cache key of a step that pads: the pad id of every tokenizer upstream."""
+        return KEY_REVISION, self.chosen, list(dict.fromkeys(step.pad_id for step in self.node.walk()))
+
+    def fill(self, name: str, role: Role, is_main: bool) -> Any:
+        if isinstance(self.values, Mapping) and name in self.values:
+            return self.values[name]
+        if role.kind != "tokens" and not (is_main and role.kind == "sequence"):
+            return IGNORED if role.kind in ("labels", "targets") else 0
+        if self.values is not None and not isinstance(self.values, Mapping):
+            return self.values
+        return pad_id_of(role, self.node) or 0
+
+    def pad(self, columns: Columns, width: int | None = None) -> Columns:
+        """Each column of each group filled up to `width`, or to its own longest row. Rows without a mask get one."""
+        fills: dict[str, Any] = {}
+        columns = on_alike_rows(lambda rows: self._with_masks(rows, fills), columns)
+        dense = {}
+        for name, fill in fills.items():
+            ragged = columns.ragged(name)
+            if width is not None and (longer := np.flatnonzero(ragged.lengths > width)).size:
+                raise RowError(
+                    f"column {name!r} has {ragged.lengths[longer[0]]} values, more than {width}: "
+                    "crop() the rows first, or tokenize with max_length=",
+                    int(longer[0]),
+                )
+            dense[name] = padded(ragged, width or int(ragged.lengths.max()), fill, columns.dtype(name), name)
+        return columns.updated(dense)
+
+    def _with_masks(self, columns: Columns, fills: dict[str, Any]) -> Columns:
+        """Add the masks that are missing, and note in `fills` what each column is to be padded with."""
+        groups = self.groups(columns)
+        for group in groups:
+            fills |= {name: self.fill(name, role, group is groups[0]) for name, role in group.roles.items()}
+            if not self.chosen:
+                columns = without_loss_on_padding(columns, group)
+            own = f"{group.prefix}attention_mask"
+            for name in _mask_names(group, groups[0], columns):
+                if own in group.roles:
+                    mask = columns.ragged(own).with_values((columns.ragged(own).values != 0).view(np.uint8))
+                else:
+                    tokens = columns.ragged(group.head)
+                    mask = tokens.with_values(np.ones(len(tokens.values), np.uint8))
+                columns, fills[name] = columns.updated({name: mask}, {name: INT64}), 0
+        return columns
+
+
+def pad_id_of(role: Role, node: Node) -> int | None:
+    """That of the tokenizer which made the column, or else of any upstream."""
+    own = role.pad_id() if callable(role.pad_id) else role.pad_id
+    return node.pad_id if own is None else own
+
+
+def _mask_names(group: Group, main: Group, columns: Columns) -> list[str]:
+    """The masks that `group` should have and lacks. Packed rows have `segment_ids` in place of one."""
+    names = []
+    if group is main and group.kind in ("tokens", "sequence") and not has_boundaries(columns):
+        names.append("attention_mask")
+    if group.kind == "targets" and (group is main or main.kind == "tokens"):  # after audio they may be CTC's
+        names.append("decoder_attention_mask")
+    if group.kind == "tokens" and group.head != TOKENS and (group is not main or group.head.endswith(TOKENS)):
+        names.append(f"{group.prefix}attention_mask")
+    return [name for name in names if name not in columns or is_null(columns, name)]
+
+
+def without_loss_on_padding(columns: Columns, group: Group) -> Columns:
+    """For rows that came padded. Only labels that repeat the padding go: others may be a longer target's."""
+    masks = group.named("attention_mask")
+    found = ragged_beside(columns, [group.head, *masks, *group.named("loss_mask")])
+    own = next((name for name in (f"{group.prefix}attention_mask", "attention_mask") if name in masks), None)
+    if own is None or found[own].values.ndim > 1:
+        return columns
+    padding, tokens = found[own].values == 0, found[group.head]
+    for name in group.named("loss_mask") if padding.any() else ():
+        columns = with_value(columns, name, name, padding, 0)
+    for name in group.named("labels"):
+        labels = columns.ragged(name)
+        if labels.values.ndim == tokens.values.ndim == 1 and (even := labels.lengths == tokens.lengths).any():
+            mine, theirs = np.repeat(even, labels.lengths), np.repeat(even, tokens.lengths)
+            copied = (labels.values[mine] == tokens.values[theirs]) | (labels.values[mine] == 0)
+            columns = with_value(columns, name, name, np.flatnonzero(mine)[padding[theirs] & copied])
+    return columns
 
 
 class Pad(GroupStage):
