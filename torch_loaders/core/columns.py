@@ -218,8 +218,25 @@ class Columns:
     @classmethod
     def merge(cls, chunks: Sequence[Columns], places: Array) -> Columns:
         """The rows of `chunks`, one chunk after another, sorted by their `places`."""
-        joined = cls.concat(chunks)
-        return joined if (places[1:] >= places[:-1]).all() else joined.take(np.argsort(places))
+        if (places[1:] >= places[:-1]).all():
+            return cls.concat(chunks)
+        order, first = np.argsort(places), chunks[0]
+        forms = {
+            tuple((name, each.dtype(name), getattr(x, "shape", ())[1:], type(x)) for name, x in each.stored.items())
+            for each in chunks
+        }
+        if first.origin or len(forms) > 1 or any(kind is not np.ndarray for *_, kind in forms.pop()):
+            return cls.concat(chunks).take(order)
+        # Dense rows, as packed ones are, need only one copy.
+        targets, stored = np.split(np.argsort(order), np.cumsum(list(map(len, chunks)))[:-1]), {}
+        for name in first:
+            arrays: list[Any] = [each.stored[name] for each in chunks]
+            stored[name] = dense = np.empty(
+                (len(places), *arrays[0].shape[1:]), np.result_type(*{x.dtype for x in arrays})
+            )
+            for array, target in zip(arrays, targets, strict=True):
+                dense[target] = array
+        return cls(dict(stored), len(places), {name: dtype for each in chunks for name, dtype in each.dtypes.items()})
 
     @property
     def nbytes(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -46,6 +47,7 @@ SUPERVISION = [name for name, kind in _CONVENTIONAL.items() if kind != "per_toke
 """The columns that say where the loss falls."""
 
 
+@functools.lru_cache(1024)
 def by_name(name: str) -> Role | None:
     """The role of a conventional name. One with a prefix, such as `chosen_labels`, belongs to `chosen_input_ids`."""
     if name == TOKENS or name.endswith(f"_{TOKENS}"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -28,7 +27,6 @@ GPT_FIELDS = ("input_ids", "attention_mask")
 BERT_FIELDS = ("input_ids", "segment_ids", "input_mask", "masked_lm_labels", "next_sentence_labels")
 
 _UNMASKED = -1
-_PLANNED_BATCHES, _READ_BATCHES = 64, 8
 _INT64 = np.dtype(np.int64)
 _STORED = ("input_ids", "segment_ids", "masked_lm_positions", "masked_lm_ids", "next_sentence_labels")
 _PACKED = ("packed_input_len", "packed_masked_lm_len", "positions", "next_sentence_positions", "next_sentence_weights")
@@ -163,34 +161,19 @@ class PaddedBatch(Batch, stored_as="PaddedBatch"):
         super().__init__(child, size, drop_last=True, pad=None)
 
     def batches(self, columns: Columns, bounds: list[int]) -> list[Any]:
-        return list(_widened(columns, bounds))
-
-    def scan(self, rows: range, epoch: int) -> Iterator[Columns]:
-        """Reads several batches at once, while they are narrow, but widens each only when it is asked for."""
-        for first in range(0, len(rows), _PLANNED_BATCHES):
-            starts = np.array(rows[first : first + _PLANNED_BATCHES]) * self.size
-            members = np.add.outer(starts, np.arange(self.size)).ravel()
-            read, step = self.child.plan(members, epoch), _READ_BATCHES * self.size
-            for start in range(0, len(members), step):
-                columns = read(start, min(start + step, len(members)))
-                for batch in _widened(columns, range(0, len(columns) + 1, self.size)):
-                    yield Columns.of_items([batch])
+        return [
+            {name: _filled_up(column, name) for name, column in columns.slice(*span).stored.items()}
+            for span in pairwise(bounds)
+        ]
 
 
-def _widened(columns: Columns, bounds: Iterable[int]) -> Iterator[dict[str, Array]]:
-    fields = {name: _dense_if_even(column) for name, column in columns.stored.items()}
-    return ({name: _cut(field, name, *span) for name, field in fields.items()} for span in pairwise(bounds))
-
-
-def _dense_if_even(column: Any) -> Array | Ragged:
-    return column if not isinstance(column, Ragged) or (dense := column.dense()) is None else dense
-
-
-def _cut(column: Array | Ragged, name: str, start: int, stop: int) -> Array:
-    if isinstance(column, np.ndarray):
-        return column[start:stop].astype(_INT64)
-    rows = column.slice(start, stop)
-    return padded(rows, int(rows.lengths.max()), padding_of(name), _INT64, name)
+def _filled_up(column: Any, name: str) -> Array:
+    dense = column.dense() if isinstance(column, Ragged) else column
+    return (
+        padded(column, int(column.lengths.max()), padding_of(name), _INT64, name)
+        if dense is None
+        else dense.astype(_INT64)
+    )
 
 
 def padding_of(name: str) -> int:

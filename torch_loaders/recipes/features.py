@@ -217,7 +217,9 @@ class _OneDrawMap(_WorkerMap):
 
     def __call__(self, columns: Columns, keys: Array | None) -> Columns:
         assert keys is not None
-        return self.gather(call_on_each(self.fn, columns.rows(), map(_OneDraw, keys.tolist())))
+        return self.gather(
+            call_on_each(lambda pair: self.fn(*pair), zip(columns.rows(), map(_OneDraw, keys.tolist()), strict=True))
+        )
 
 
 def _started(items: Generator[Any, None, None]) -> Generator[Any, None, None]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..core.batches import batch_to_columns
-from ..core.column import IMMUTABLE, MISSING, copy_row, to_values, writable
+from ..core.column import MISSING, copy_row, to_values, writable
 from ..core.columns import ITEM, Columns
 from ..core.errors import RowError, UserFailure, check_callable, check_int
 from ..core.node import Node, Traits
@@ -23,30 +23,30 @@ def name_of(fn: Any) -> str:
     return str(getattr(fn, "__name__", None) or type(fn).__name__)
 
 
-def call_on_each(fn: Callable[..., Any], *arguments: Any) -> list[Any]:
+def call_on_each(fn: Callable[[Any], Any], rows: Iterable[Any]) -> list[Any]:
     """`fn` on each row. A failure says which row it was."""
     results: list[Any] = []
     try:
-        # Not `map`: a StopIteration from `fn` would end it early, and rows would vanish.
-        if len(arguments) == 1:
-            for row in arguments[0]:
-                results.append(fn(row))
-        else:
-            for values in zip(*arguments, strict=True):
-                results.append(fn(*values))
+        for row in rows:  # not `map`: a StopIteration from `fn` would end it early, and rows would vanish
+            results.append(fn(row))
     except Exception as error:
         raise UserFailure(len(results), results) from error
     return results
 
 
-def map_rows(fn: Callable[..., Any], *arguments: Any) -> list[Any]:
+def map_rows(fn: Callable[..., Any], rows: list[Any], *more: Iterable[Any]) -> list[Any]:
     """`call_on_each` for results that are kept. Each is copied at once, since `fn` may fill the same buffer again."""
     results: list[Any] = []
-    plain = IMMUTABLE.issuperset
+    flat = -1  # the number of keys, if the first result holds only numbers and text: those like it need no deep copy
     try:
-        for values in zip(*arguments, strict=True):
-            row = fn(*values)
-            results.append(row.copy() if type(row) is dict and plain(map(type, row.values())) else copy_row(row))
+        for values in zip(rows, *more, strict=True) if more else rows:
+            row = fn(*values) if more else fn(values)
+            if type(row) is dict and len(row) == flat:
+                results.append(row.copy())
+                continue
+            if not results and type(row) is dict and all(isinstance(x, int | float | str) for x in row.values()):
+                flat = len(row)
+            results.append(copy_row(row))
     except Exception as error:
         raise UserFailure(len(results), results) from error
     return results

@@ -10,12 +10,13 @@ import numpy as np
 from ...core.column import MISSING, is_sequence, to_values
 from ...core.columns import ITEM, Columns
 from ...core.errors import RowError
-from ...core.node import Node
+from ...core.node import Node, lazy
 from ...core.ragged import Array, Ragged
 from ...core.role import OTHER, TOKENS, Role, by_name
 from ...core.roles import Roles, is_integer_list
 from ...core.stage import Stage
 
+_KEY_REVISION = 2  # the first release guessed roles otherwise, and left the pad id out of its keys
 _HEADS = ("tokens", "targets", "sequence")
 
 
@@ -72,6 +73,17 @@ class Grouping(Roles):
         for name in self.chosen:
             columns.ragged(name)
         names = sequence_names(columns)
+        if (known := self._known.get(key := tuple(names))) is None:
+            known = self._grouped(columns, names)
+            if all(map(self.role_here, names)):  # else the types of these rows had a say
+                self._known[key] = known
+        return known
+
+    @lazy
+    def _known(self) -> dict[tuple[str, ...], list[Group]]:
+        return {}
+
+    def _grouped(self, columns: Columns, names: list[str]) -> list[Group]:
         roles = {name: self.role_here(name) or _by_type(columns, name) for name in names}
         heads = [name for name in names if roles[name].kind in _HEADS or roles[name].group == name]
         if len(heads) > 1 and not self.chosen and TOKENS not in heads:  # not by the order of some row's keys
@@ -87,8 +99,13 @@ class Grouping(Roles):
                 groups.setdefault(head, Group(head, {})).roles[name] = role
         return list(groups.values())
 
+    def key(self) -> Any:
+        """For a step's cache key: the roles that it works with, which the rows of a cache upstream do not show."""
+        roles = {name: self.of(name, guess=False) for name in self.node.column_names() or ()}
+        return _KEY_REVISION, self.chosen, {name: role[:2] for name, role in roles.items() if role}
+
     def required_groups(self, columns: Columns) -> list[Group]:
-        if TOKENS in columns and not self.chosen and TOKENS not in sequence_names(columns):
+        if TOKENS in columns and not self.chosen and not isinstance(columns.stored[TOKENS], Ragged):
             columns.ragged(TOKENS)
         if groups := self.groups(columns):
             return groups

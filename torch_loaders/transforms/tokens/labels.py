@@ -12,10 +12,10 @@ from ...core.errors import RowError, check_int
 from ...core.fillers import fillers_of, without_loss
 from ...core.node import Node
 from ...core.ragged import Array, Ragged
-from ...core.role import IGNORED, TOKENS, Role, by_name, ragged_beside
+from ...core.role import IGNORED, TOKENS, Role, ragged_beside
 from ...core.stage import Stage
 from .groups import Group, GroupStage, has_boundaries, is_null
-from .pad import KEY_REVISION, with_value
+from .pad import with_value
 
 
 class DecoderInputs(Stage):
@@ -96,9 +96,9 @@ class WithLabels(GroupStage):
     def key(self) -> Any:
         """The first release overwrote labels, and knew one loss mask. Its key holds where that cannot have mattered."""
         names = self.grouping.node.column_names()
-        special = [name for name in names or () if (role := by_name(name)) and role.kind != "per_token"]
+        special = [name for name in names or () if (role := self.grouping.of(name, False)) and role.kind != "per_token"]
         plain = names is not None and TOKENS in names and set(special) <= {TOKENS, "attention_mask", "loss_mask"}
-        return self.spec() if plain and not self.columns else (self.spec(), KEY_REVISION, self.columns)
+        return self.spec() if plain and not self.columns else (self.spec(), self.grouping.key())
 
     def source_of(self, name: str) -> str | None:
         return None if name.endswith("labels") else name

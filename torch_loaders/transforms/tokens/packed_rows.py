@@ -20,7 +20,7 @@ from ...core.ragged import Array, Ragged, offsets_of
 from ...core.role import IGNORED, OTHER, SUPERVISION, Role, check_none_left_out, ragged_beside
 from ...core.tape import Pieces
 from .groups import Grouping, has_boundaries, is_null
-from .pad import INT64, KEY_REVISION, Padding, padded, with_value
+from .pad import INT64, Padding, padded, with_value
 
 _LONG_PIECE = 200  # from this mean length on, copying a slice for each piece is quicker
 
@@ -73,11 +73,11 @@ class Packed(Node):
         if self.may_pad or self.grouping.chosen:
             return self.spec(), Padding(self.grouping.node, self.grouping.chosen).key()
         names = set(self.grouping.node.column_names() or self.grouping.sample)
-        if "labels" in names:
+        if "labels" in names and len(self.grouping.sample):
             self.names_to_pack(self.grouping.sample)  # refuses targets, which a cache of the first release lacks
         masked = self.boundaries or not names.isdisjoint(set(SUPERVISION) - {"attention_mask"})
         repacked = self.boundaries and has_boundaries(names)
-        return (self.spec(), KEY_REVISION) if repacked or (masked and "attention_mask" in names) else self.spec()
+        return (self.spec(), self.grouping.key()) if repacked or (masked and "attention_mask" in names) else self.spec()
 
     def finish(self, joined: Columns, piece_lengths: Array, piece_offsets: Array) -> Columns:
         """Dense rows from ragged ones, where row i is made of pieces `piece_offsets[i]:piece_offsets[i + 1]`."""

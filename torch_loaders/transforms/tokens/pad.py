@@ -17,8 +17,6 @@ from ...core.stage import Stage
 from .groups import Group, Grouping, GroupStage, has_boundaries, is_null, on_alike_rows
 
 INT64 = np.dtype(np.int64)
-KEY_REVISION = 2
-"""In the cache keys of steps that pad. Those of the first release lacked the pad id, and padded other columns."""
 
 
 def padded(ragged: Ragged, width: int, fill: Any, dtype: np.dtype[Any] | None, name: str) -> Array:
@@ -54,8 +52,7 @@ class Padding(Grouping):
         self.values = values
 
     def key(self) -> Any:
-        """For the cache key of a step that pads: the pad id of every tokenizer upstream."""
-        return KEY_REVISION, self.chosen, list(dict.fromkeys(step.pad_id for step in self.node.walk()))
+        return super().key(), list(dict.fromkeys(step.pad_id for step in self.node.walk()))
 
     def fill(self, name: str, role: Role, is_main: bool) -> Any:
         if isinstance(self.values, Mapping) and name in self.values:
