@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -35,21 +36,37 @@ def call_on_each(fn: Callable[[Any], Any], rows: Iterable[Any]) -> list[Any]:
 
 
 def map_rows(fn: Callable[..., Any], rows: list[Any], *more: Iterable[Any]) -> list[Any]:
-    """`call_on_each` for results that are kept. Each is copied at once, since `fn` may fill the same buffer again."""
+    """`call_on_each` for results that are kept, although `fn` may fill the same buffer again.
+
+    Each result is copied at once, unless it is a dict like the first, and that held nothing which `fn` still has.
+    """
     results: list[Any] = []
-    flat = -1  # the number of keys, if the first result holds only numbers and text: those like it need no deep copy
+    fresh_size = -1
     try:
         for values in zip(rows, *more, strict=True) if more else rows:
             row = fn(*values) if more else fn(values)
-            if type(row) is dict and len(row) == flat:
+            if type(row) is dict and len(row) == fresh_size:
                 results.append(row.copy())
                 continue
-            if not results and type(row) is dict and all(isinstance(x, int | float | str) for x in row.values()):
-                flat = len(row)
             results.append(copy_row(row))
+            if len(results) == 1 and type(row) is dict:
+                watched, row = _watched(row, rows[0]), None
+                if all(value and value() is None for value in watched):
+                    fresh_size = len(results[0])
     except Exception as error:
         raise UserFailure(len(results), results) from error
     return results
+
+
+def _watched(row: dict[Any, Any], given: Any) -> list[Any]:
+    """Weak references to the new arrays of `row`, and None for each other value that could change."""
+    passed_on = set(map(id, given.values())) if row is not given and type(given) is dict else ()
+    return [
+        weakref.ref(value) if type(value) is np.ndarray and value.base is None else None
+        for value in row.values()
+        if not isinstance(value, int | float | str | bytes | np.number)
+        and (value is None or id(value) not in passed_on)
+    ]
 
 
 def generators(keys: Array) -> Iterator[np.random.Generator]:
