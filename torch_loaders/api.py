@@ -161,7 +161,7 @@ def read_records(
     columns: Iterable[str] | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Pipe:
-    """An indexed pipe over a record folder, read in place. Fields outside `columns` are not decoded."""
+    """An indexed pipe over a record folder, read in place. `columns` keeps only those fields."""
     return Pipe(Records(path, check_columns(columns), storage_options))
 
 

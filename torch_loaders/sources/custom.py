@@ -55,9 +55,10 @@ class Source(Recipe):
         return None
 
 
-def _settings(user: Recipe, kinds: tuple[type, ...]) -> dict[str, Any]:
-    """The attributes that a state must agree on."""
-    return {name: value for name, value in user.__getstate__().items() if type(value) in kinds}
+def _settings(user: Recipe) -> dict[str, Any]:
+    """The attributes that a state must agree on. Not `files`, which may be moved."""
+    plain = {name: value for name, value in user.__getstate__().items() if type(value) in (int, float, bool, str)}
+    return {name: value for name, value in plain.items() if value != getattr(user, "files", None)}
 
 
 class CustomRows(FileSource, Indexed, stored_as="CustomRows"):
@@ -104,7 +105,7 @@ class CustomRows(FileSource, Indexed, stored_as="CustomRows"):
 
     def order(self) -> str:
         content = [self.identity] if self.paths else []
-        return f"{type(self.source).__name__}{[self.length, *content, _settings(self.source, (int, float, bool))]}"
+        return f"{type(self.source).__name__}{[self.length, *content, _settings(self.source)]}"
 
     def key(self) -> Any:
         return self.source, self.files
@@ -135,7 +136,7 @@ class _CustomFormat(FileFormat):
         self.user, self.name = user, type(user).__name__
 
     def options(self) -> dict[str, Any]:
-        return _settings(self.user, (int, float, bool, str))
+        return _settings(self.user)
 
     def read(self, file: SourceFile, mark: Any = None) -> Iterator[Block]:
         done = mark or 0

@@ -241,3 +241,18 @@ def test_conventional_columns_need_no_sample():
 
     assert items(tl.from_iterable(rows).crop(2).pad(3).with_labels())[0]["labels"] == [X, 2, X]
     assert opened[0] == 1
+
+
+def test_padding_only_the_tokens_takes_their_labels_and_masks_along(pipe_of):
+    rows = pipe_of([{"input_ids": [1], "labels": [1], "loss_mask": [1], "topics": [2], "other_input_ids": [3]}])
+    (row,) = items(rows.pad(2, columns=["input_ids"]))
+    assert (row["labels"], row["loss_mask"], row["topics"], row["other_input_ids"]) == ([1, X], [1, 0], [2], [3])
+
+
+def test_bucket_keeps_every_group_of_tokens_within_the_budget(pipe_of):
+    pipe = pipe_of([{"chosen_input_ids": [1], "rejected_input_ids": [3, 4, 5]}] * 2).bucket(4)
+    assert [batch["rejected_input_ids"].shape for batch in pipe] == [(1, 3), (1, 3)]
+    state = pipe.state_dict()
+    state["pipe"][-1] = "bucket(4)"  # as the first release wrote it, for one batch of both rows
+    with pytest.raises(tl.StateError, match="rejected_input_ids"):
+        pipe.load_state_dict(state)

@@ -13,10 +13,11 @@ from ...core.indexed import Indexed, Span
 from ...core.mapped import describe_row, raise_at
 from ...core.node import Node, lazy
 from ...core.ragged import Array, Ragged
-from ...core.role import Role
+from ...core.role import SUPERVISION, TOKENS, Role
 from ...core.stream import Chunk, Context, Stream
 from ..batch import make_batches
 from .by_length import all_lengths, plannable, runs_of
+from .groups import sequence_names
 from .pad import Padding
 
 _TYPICAL_LENGTH = 128  # only sizes the reads
@@ -56,6 +57,14 @@ class _Bucketed(Node):
 
     def key(self) -> Any:
         return self.spec(), self.padding.key()
+
+    def order(self) -> str:
+        """The first release budgeted one column of tokens. Where there are more, its states are of another order."""
+        if set(self.child.column_names() or ["unknown"]) <= {TOKENS, *SUPERVISION} or not len(self.padding.sample):
+            return self.spec()
+        names = self.budgeted_names(self.padding.sample)
+        released = {sequence_names(self.padding.sample)[0], "labels", "decoder_input_ids"}
+        return self.spec() if released.issuperset(names) else f"{self.spec()} of {names}"
 
     def declared(self, name: str, guess: bool) -> Role | None:
         return self.padding.of(name, guess)

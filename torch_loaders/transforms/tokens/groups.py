@@ -46,7 +46,8 @@ class Group(NamedTuple):
 class Grouping(Roles):
     """The roles that one step works with: those of `node`, but for what the user says with `columns=`.
 
-    `columns` names the tokens and what runs beside them. Labels and masks come along unasked, unless `only`.
+    `columns` names the tokens and what runs beside them. Their labels and masks come along unasked, and unless
+    `only`, so do other groups with conventional names.
     """
 
     def __init__(self, node: Node, columns: Any = None, only: bool = False) -> None:
@@ -58,8 +59,12 @@ class Grouping(Roles):
     def role_here(self, name: str, guess: bool = True) -> Role | None:
         """None for a column that the sample lacks."""
         named = by_name(name)
+        if not self.chosen:
+            return self.of(name, guess)
         if name not in self.chosen:
-            return OTHER if self.chosen and (self.only or not named) else self.of(name, guess)
+            role = self.of(name, guess) or named if named else None
+            comes_along = role and (not self.only or (role.group != name and (role.group or self.head) in self.chosen))
+            return role if comes_along else OTHER
         if name == self.head or (named and named.kind == "tokens"):
             return Role("tokens", name, (self.node.declared(name, False) or OTHER).pad_id)
         return named if named and named.group in self.chosen else Role(named.kind if named else "per_token")
