@@ -49,8 +49,8 @@ class Indexed(Node):
 
     @property
     def length(self) -> int:
-        """The same in every epoch."""
-        raise NotImplementedError
+        """The same in every epoch. A source must define it; any other node has its child's by default."""
+        return int(self.child.length)
 
     def take(self, rows: Array, epoch: int) -> Columns:
         """The given rows (int64, in range, in any order, perhaps repeated), in arrays that nobody else holds."""

@@ -134,10 +134,6 @@ def _as_batch(rows: Columns, name: str) -> Any:
 class Mapped(_Staged, Indexed, stored_as="Mapped"):
     child: Indexed
 
-    @property
-    def length(self) -> int:
-        return self.child.length
-
     def plan(self, rows: Array, epoch: int) -> Reader:
         read_child = self.child.plan(rows, epoch)
         keys = None if self.seed is None else self.child.row_keys(rows, epoch, self.seed)

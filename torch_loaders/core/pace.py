@@ -15,9 +15,9 @@ class Pacer:
     With `seconds`, a read also takes about that long at most, but is not made smaller than `least` rows for that.
     """
 
-    def __init__(self, most: int, seconds: float = math.inf, least: int = 1, growth: int = 2) -> None:
+    def __init__(self, most: int, seconds: float = math.inf, least: int = 1, growth: int = 2, first: int = 1) -> None:
         self.most, self.seconds, self.least, self.growth = most, seconds, least, growth
-        self.rows = 1
+        self.rows = first
 
     def note(self, rows: int, nbytes: int, seconds: float = 0.0) -> None:
         """Size the next read from what `rows` rows took."""

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..core.errors import DataError
+from ..core.pace import Pacer
 from ..io import compression
 from ..io.arrow_columns import columns_from_arrow
 from ..io.file_format import Block, FileFormat, changed_options, check_columns
@@ -89,11 +90,10 @@ def _byte_ranges(reader: Any, groups: Iterable[int], names: list[str]) -> Iterat
 def _batches(reader: Any, names: list[str], groups: dict[int, int]) -> Iterator[Any]:
     """About a megabyte each. The stored size says little of the decoded one, so each batch sizes the next."""
     for group, skip in groups.items():
-        rows = _PROBE_ROWS
-        for batch in reader.iter_batches(rows, [group], names, use_threads=False):
+        pacer = Pacer(_MAX_ROWS, growth=16, first=_PROBE_ROWS)
+        for batch in reader.iter_batches(pacer.rows, [group], names, use_threads=False):
             if skip < batch.num_rows:
                 yield batch.slice(skip)
             skip = max(skip - batch.num_rows, 0)
-            fitting = compression.PIECE_BYTES * batch.num_rows // max(batch.nbytes, 1)
-            rows = max(min(fitting, 16 * rows, _MAX_ROWS), 1)
-            reader.reader.set_batch_size(rows)
+            pacer.note(batch.num_rows, batch.nbytes)
+            reader.reader.set_batch_size(pacer.rows)

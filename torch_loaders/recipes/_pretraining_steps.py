@@ -21,6 +21,7 @@ from ..formats.hdf5.source import Hdf5Source
 from ..io.paths import PathsLike
 from ..io.source_file import SourceFile
 from ..transforms.batch import Batch
+from ..transforms.shuffle import Shuffled
 from ..transforms.tokens.pad import padded
 
 GPT_FIELDS = ("input_ids", "attention_mask")
@@ -124,18 +125,8 @@ class _BertFile(Hdf5File):
         return ids.with_values(labels)
 
 
-class SamplerOrder(Routed, stored_as="SamplerOrder"):
+class SamplerOrder(Shuffled, Routed, stored_as="SamplerOrder"):
     """`DistributedSampler`'s shuffle, which is torch's and needs a table: here of four bytes a row."""
-
-    child: Indexed
-
-    def __init__(self, child: Indexed, seed: int) -> None:
-        self.child, self.seed = child, seed
-        self.traits = child.traits.but(shuffled=True, random=True)
-
-    @property
-    def length(self) -> int:
-        return self.child.length
 
     @lazy
     def _latest(self) -> dict[int, Array]:

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any, Self, cast
 
 from ..api import from_huggingface
 from ..core.errors import DataError, check_int
-from ..core.indexed import Indexed, Route, Routed
 from ..core.mapped import as_stream
 from ..core.node import Node
-from ..core.ragged import Array
 from ..core.stream import Chunk, Context, Stream
 from ..extend import node_of, node_step
 from ..frameworks.jax.arrays import (
@@ -21,6 +18,7 @@ from ..frameworks.jax.arrays import (
 )
 from ..pipe import Pipe
 from ..transforms.rules import unsharded
+from ..transforms.shuffle import BufferShuffle, Shuffle, Shuffled
 from ..transforms.shuffle import shuffle as shuffled
 from ..transforms.tokens.groups import sequence_names
 
@@ -169,44 +167,24 @@ def _shuffle_each_pass(node: Node, seed: int, buffer: int) -> Node:
     node = unsharded(node, "shuffle=True")
     if node.traits.endless:
         return shuffled(node, seed, buffer, None)
-    return (_IndexedPasses if isinstance(node, Indexed) else _StreamPasses)(node, seed, buffer)
+    return _StreamPasses(node, seed, buffer) if isinstance(node, Stream) else _IndexedPasses(node, seed)
 
 
-class _Passes(Node):
+class _Passes(Shuffled):
     """Epoch k has the order that `shuffle(seed=seed + k)` has in epoch 0."""
 
-    def __init__(self, child: Any, seed: int, buffer: int) -> None:
-        self.child, self.seed, self.buffer = child, seed, buffer
-        self.traits = child.traits.but(shuffled=True, random=True)
+    def draw(self, epoch: int) -> tuple[int, int]:
+        return self.seed + epoch, 0
 
+    def order(self) -> str:
+        return self.spec()
+
+
+class _IndexedPasses(_Passes, Shuffle, stored_as="_IndexedPasses"):
     def spec(self) -> str:
-        return f"shuffle(seed={self.seed} + pass{f', buffer={self.buffer}' * isinstance(self, Stream)})"
+        return f"shuffle(seed={self.seed} + pass)"
 
 
-class _IndexedPasses(_Passes, Routed, stored_as="_IndexedPasses"):
-    child: Indexed
-
-    @property
-    def length(self) -> int:
-        return self.child.length
-
-    def routes(self, rows: Array, epoch: int) -> list[Route]:
-        (route,) = cast(Routed, shuffled(self.child, self.seed + epoch, None, None)).routes(rows, 0)
-        return [route._replace(epoch=epoch)]
-
-    def total_tokens(self, names: Sequence[str]) -> int:
-        return self.child.total_tokens(names)
-
-
-class _StreamPasses(_Passes, Stream, stored_as="_StreamPasses"):
-    def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
-        stream = shuffled(_InEpoch(self.child, context.epoch), self.seed + context.epoch, self.buffer, None)
-        return cast(Stream, stream).chunks(dataclasses.replace(context, epoch=0), mark)
-
-
-class _InEpoch(Stream):
-    def __init__(self, child: Stream, epoch: int) -> None:
-        self.child, self.epoch, self.traits = child, epoch, child.traits
-
-    def read(self, context: Context, position: Any = None) -> Iterator[Chunk]:
-        return self.child.read(dataclasses.replace(context, epoch=self.epoch), position)
+class _StreamPasses(_Passes, BufferShuffle, stored_as="_StreamPasses"):
+    def spec(self) -> str:
+        return f"shuffle(seed={self.seed} + pass, buffer={self.buffer})"

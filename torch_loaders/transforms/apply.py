@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,15 +21,38 @@ from .map import name_of
 from .rules import unsharded
 
 
-class Apply(Stream, stored_as="Apply"):
-    """The function's own state cannot be saved, so a resume runs it again from the start and drops what was seen."""
+class WithFunction(Stream):
+    """A stream whose rows a user's function decides. `step` is the method's name."""
+
+    step: str
 
     child: Stream
 
-    def __init__(self, child: Node, fn: Callable[[Iterator[Any]], Iterable[Any]]) -> None:
-        check_callable("apply()", fn)
-        self.child, self.fn = as_stream(unsharded(child, "apply()")), fn
+    def __init__(self, child: Node, fn: Callable[[Any], Any]) -> None:
+        check_callable(f"{self.step}()", fn)
+        self.child, self.fn = as_stream(unsharded(child, f"{self.step}()")), fn
         self.traits = child.traits.but(user_code=True)
+
+    def label(self) -> str:
+        return f"{self.step}({name_of(self.fn)})"
+
+    def order(self) -> str:
+        return self.step
+
+    def key(self) -> Any:
+        return self.step, self.fn
+
+    def for_sample(self) -> Node:
+        return self.replaced(child=self.child.for_sample(), fn=detached(self.fn))
+
+    def declared(self, name: str, guess: bool) -> Role | None:
+        return None
+
+
+class Apply(WithFunction, stored_as="Apply"):
+    """The function's own state cannot be saved, so a resume runs it again from the start and drops what was seen."""
+
+    step = "apply"
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
         last_read: tuple[Origin, int] | None = None
@@ -64,18 +87,3 @@ class Apply(Stream, stored_as="Apply"):
             gather = Columns.of_items if self.traits.batched else Columns.from_rows
             yield Chunk(gather(rows, origin), None, done)
             done += len(rows)
-
-    def label(self) -> str:
-        return f"apply({name_of(self.fn)})"
-
-    def order(self) -> str:
-        return "apply"
-
-    def key(self) -> Any:
-        return "apply", self.fn
-
-    def declared(self, name: str, guess: bool) -> Role | None:
-        return None
-
-    def for_sample(self) -> Node:
-        return self.replaced(child=self.child.for_sample(), fn=detached(self.fn))

@@ -10,29 +10,19 @@ import numpy as np
 from ..core.batches import batch_to_rows
 from ..core.column import copy_row
 from ..core.columns import Columns
-from ..core.errors import UserFailure, check_callable
-from ..core.mapped import as_stream, describe_row, raise_at
+from ..core.errors import UserFailure
+from ..core.mapped import describe_row, raise_at
 from ..core.node import Node, names_of_children
 from ..core.pace import ROWS_AT_ONCE, Pacer
 from ..core.permutation import hash_rows
-from ..core.role import Role
-from ..core.stream import Chunk, Context, Stream, in_lists, paced
-from ..core.user_code import detached
-from .map import call_on_each, name_of
-from .rules import unsharded
+from ..core.stream import Chunk, Context, in_lists, paced
+from .apply import WithFunction
+from .map import call_on_each
 
 _MOST_MADE = 256
 
 
-class _Expanded(Stream):
-    step: str
-    child: Stream
-
-    def __init__(self, child: Node, fn: Callable[[Any], Any]) -> None:
-        check_callable(f"{self.step}()", fn)
-        self.child, self.fn = as_stream(unsharded(child, f"{self.step}()")), fn
-        self.traits = child.traits.but(user_code=True)
-
+class _Expanded(WithFunction):
     def expand(self, columns: Columns, pacer: Pacer) -> Iterator[Columns]:
         """What `columns` turn into, in parts that `pacer` sizes. The rows before a failure come before it."""
         raise NotImplementedError
@@ -51,24 +41,13 @@ class _Expanded(Stream):
             if failure:
                 raise_at(failure, describe_row(chunk.columns, failure.index), self)
 
-    def label(self) -> str:
-        return f"{self.step}({name_of(self.fn)})"
-
-    def order(self) -> str:
-        return self.step
-
-    def key(self) -> Any:
-        return self.step, self.fn
-
-    def for_sample(self) -> Node:
-        return self.replaced(child=self.child.for_sample(), fn=detached(self.fn))
-
     def partitions(self) -> list[Node]:
         return [self.replaced(child=part) for part in self.child.partitions()]
 
 
 class Filter(_Expanded, stored_as="Filter"):
     step = "filter"
+    declared = Node.declared
     column_names = names_of_children
 
     def expand(self, columns: Columns, pacer: Pacer) -> Iterator[Columns]:
@@ -103,12 +82,10 @@ class FlatMap(_Expanded, stored_as="FlatMap"):
             origin = columns.source.take(np.array(parents))
             yield gather(list(rows), origin._replace(ids=hash_rows(origin.ids, np.array(numbers))))
 
-    def declared(self, name: str, guess: bool) -> Role | None:
-        return None
-
 
 class Unbatch(FlatMap, stored_as="Unbatch"):
     step = "unbatch"
+    declared = Node.declared
 
     def __init__(self, child: Node, rows_of: Callable[[Any], list[Any]] = batch_to_rows) -> None:
         super().__init__(child, rows_of)
@@ -116,6 +93,3 @@ class Unbatch(FlatMap, stored_as="Unbatch"):
 
     def label(self) -> str:
         return "unbatch()"
-
-    def declared(self, name: str, guess: bool) -> Role | None:
-        return self.child.declared(name, guess)

@@ -59,19 +59,21 @@ def _weakness_watch(buffer: int) -> Callable[[int], None]:
     return watch
 
 
-class Shuffle(Routed, stored_as="Shuffle"):
-    child: Indexed
-
-    def __init__(self, child: Indexed, seed: int) -> None:
+class Shuffled(Node):
+    def __init__(self, child: Any, seed: int) -> None:
         self.child, self.seed = child, seed
         self.traits = child.traits.but(shuffled=True, random=True)
 
-    @property
-    def length(self) -> int:
-        return self.child.length
+    def draw(self, epoch: int) -> tuple[int, int]:
+        """The numbers that an epoch's order is derived from."""
+        return self.seed, epoch
+
+
+class Shuffle(Shuffled, Routed, stored_as="Shuffle"):
+    child: Indexed
 
     def routes(self, rows: Array, epoch: int) -> list[Route]:
-        return [Route(self.child, epoch, permute(rows, self.length, derive("shuffle", self.seed, epoch)))]
+        return [Route(self.child, epoch, permute(rows, self.length, derive("shuffle", *self.draw(epoch))))]
 
     def total_tokens(self, names: Sequence[str]) -> int:
         return self.child.total_tokens(names)
@@ -157,15 +159,15 @@ class WindowShuffle(Shuffle, stored_as="WindowShuffle"):
         return BlockTape(self, epoch, names, window_rows, starts[-(-window_rows // self.block)], offsets_in)
 
 
-class BufferShuffle(Stream, stored_as="BufferShuffle"):
+class BufferShuffle(Shuffled, Stream, stored_as="BufferShuffle"):
     """Permutes the files, then each run of `buffer` rows. A resume reads one run again, so a state holds no rows."""
 
     child: Stream
     column_names = names_of_children
 
     def __init__(self, child: Stream, seed: int, buffer: int) -> None:
-        self.child, self.seed, self.buffer = child, seed, buffer
-        self.traits = child.traits.but(shuffled=True, random=True)
+        super().__init__(child, seed)
+        self.buffer = buffer
 
     def spec(self) -> str:
         return f"shuffle(seed={self.seed}, buffer={self.buffer})"
@@ -174,12 +176,12 @@ class BufferShuffle(Stream, stored_as="BufferShuffle"):
         run, position = mark or (0, None)
         watch = None if self.child.traits.shuffled else _weakness_watch(self.buffer)
         shuffled = dataclasses.replace(
-            context, file_order=derive("files", self.seed, context.epoch), on_unshuffled=watch
+            context, file_order=derive("files", *self.draw(context.epoch)), on_unshuffled=watch
         )
         for chunk in in_multiples(self.child.read(shuffled, position), self.buffer):
             for first in range(0, len(chunk.columns), self.buffer):
                 rows = chunk.columns.slice(first, first + self.buffer)
-                key = derive("buffer", self.seed, context.epoch, *context.reader, run)
+                key = derive("buffer", *self.draw(context.epoch), *context.reader, run)
                 order = permute(np.arange(len(rows)), len(rows), key)
                 step = max(READ_BYTES * len(rows) // max(rows.nbytes, 1), 1)
                 for start in range(0, len(rows), step):
