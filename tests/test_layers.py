@@ -1,7 +1,8 @@
-"""Rules for the source itself: a layer imports only from those above it, and nothing stored is ever unpickled."""
+"""Rules for the source itself: imports go one way, steps answer for themselves, and nothing stored is unpickled."""
 
 import ast
 import functools
+import graphlib
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -27,6 +28,15 @@ LAYERS = [
     ["__init__", "__main__"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+
+BASE_KINDS = {"Node", "Indexed", "Routed", "Stream", "Stage", "Feed"}
+KNOWN_STEPS = {
+    # A plain map() after to_jax() must run after the transfer, so that step takes the function out of it.
+    "frameworks/jax/feed.py": {"Mapped", "MappedStream", "Map"},
+    # These choose the steps that prefetch() moves into its workers.
+    "workers/parallel_map.py": {"Filter", "FlatMap", "Map", "MappedStream", "Unbatch"},
+    "workers/parallel_stream.py": {"MappedStream"},
+}
 
 PICKLERS = {"pickle", "_pickle", "cloudpickle", "dill", "joblib", "marshal", "shelve"}
 LOADERS = {"torch.load", "numpy.load", "pandas.read_pickle"}
@@ -79,6 +89,49 @@ def private_imports(file, tree):
     return [name for name in own_imports(file, tree) if name.rpartition(".")[2].startswith("_")]
 
 
+@functools.cache
+def step_classes():
+    """The package of each class of node, stage or feed, by name."""
+    classes = [(file, node) for file, tree in sources().items() for node in tree.body if isinstance(node, ast.ClassDef)]
+    found, count = dict.fromkeys(BASE_KINDS), 0
+    while count < (count := len(found)):
+        found |= {node.name: layer_of(file) for file, node in classes if found.keys() & map(ast.unparse, node.bases)}
+    return {name: package for name, package in found.items() if name not in BASE_KINDS}
+
+
+def switches_on_steps(file, tree):
+    """Tests of a step's class, outside the package that defines it."""
+    tested = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("isinstance", "issubclass"):
+            tested.append(node.args[1])
+        elif isinstance(node, ast.Compare) and ast.unparse(node.left).startswith("type("):
+            tested += node.comparators
+        elif isinstance(node, ast.MatchClass):
+            tested.append(node.cls)
+    constants = {ast.unparse(node.targets[0]): node.value for node in tree.body if isinstance(node, ast.Assign)}
+    parts = [part for kinds in tested for part in ast.walk(constants.get(ast.unparse(kinds), kinds))]
+    known = dict(imports(file, tree))
+    names = {known.get(text := ast.unparse(part), text).rpartition(".")[2] for part in parts}
+    foreign = {name for name in names if step_classes().get(name, layer_of(file)) != layer_of(file)}
+    own = {node.name for node in tree.body if isinstance(node, ast.ClassDef)}
+    return sorted(foreign - own - KNOWN_STEPS.get(file, set()))
+
+
+def import_cycle(trees):
+    """Modules that import one another in a ring, if any do."""
+    files = {f"torch_loaders/{file[:-3]}".removesuffix("/__init__").replace("/", "."): file for file in trees}
+    graph = {
+        file: {files.get(name) or files.get(name.rpartition(".")[0]) for name in own_imports(file, tree)} - {file, None}
+        for file, tree in trees.items()
+    }
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return []
+
+
 def unpickling(file, tree):
     known = dict(imports(file, tree))
     found = [
@@ -108,7 +161,7 @@ def test_only_files_that_unpickle_are_excused():
     assert [file for file in MESSENGERS if not unpickling(f"{file}, not excused", sources()[file])] == []
 
 
-@pytest.mark.parametrize("rule", [imports_out_of_order, private_imports, unpickling])
+@pytest.mark.parametrize("rule", [imports_out_of_order, private_imports, switches_on_steps, unpickling])
 def test_the_package_keeps_the_rule(rule):
     assert {file: found for file, tree in sources().items() if (found := rule(file, tree))} == {}
 
@@ -123,6 +176,13 @@ def test_the_package_keeps_the_rule(rule):
         (imports_out_of_order, "sources/a.py", "import torch_loaders as tl"),
         (imports_out_of_order, "smp.py", "from .recipes import arrays"),
         (private_imports, "recipes/a.py", "from ..workers.processes import _stop"),
+        (switches_on_steps, "inspection/a.py", "isinstance(node, Cache)"),
+        (switches_on_steps, "inspection/a.py", "isinstance(node, Indexed | Mapped)"),
+        (switches_on_steps, "cache/a.py", "isinstance(node.stage, (str, crop.Crop))"),
+        (switches_on_steps, "cli.py", "from .cache.node import Cache as Stored\nisinstance(node, Stored)"),
+        (switches_on_steps, "workers/a.py", "KINDS = (Take, Skip)\nisinstance(node, KINDS)"),
+        (switches_on_steps, "frameworks/a.py", "type(node.stage) is Map"),
+        (switches_on_steps, "pipe.py", "match feed:\n case Converted(): pass"),
         (unpickling, "cache/a.py", "import pickle"),
         (unpickling, "core/a.py", "from pickle import loads as read\nread(data)"),
         (unpickling, "sources/a.py", "from ..workers.pickling import loads\nloads(data)"),
@@ -133,3 +193,26 @@ def test_the_package_keeps_the_rule(rule):
 )
 def test_the_rule_finds_a_breach(rule, file, code):
     assert rule(file, ast.parse(code))
+
+
+@pytest.mark.parametrize("code", ["isinstance(node, Indexed | Routed | Stream)", "isinstance(node, Cache)"])
+def test_base_kinds_and_a_packages_own_steps_may_be_tested(code):
+    assert not switches_on_steps("cache/a.py", ast.parse(code))
+
+
+def test_only_steps_that_are_tested_are_excused():
+    for file, names in KNOWN_STEPS.items():
+        assert set(switches_on_steps(f"{file}, not excused", sources()[file])) == names
+
+
+def test_no_modules_import_one_another():
+    assert import_cycle(sources()) == []
+
+
+@pytest.mark.parametrize(
+    "code", ["from .a import f", "def g():\n from . import a", "if TYPE_CHECKING:\n import torch_loaders.io.a"]
+)
+def test_a_cycle_is_found(code):
+    trees = {"io/a.py": ast.parse("from .b import g"), "io/b.py": ast.parse("from .c import h")}
+    assert not import_cycle(trees | {"io/c.py": ast.parse("")})
+    assert set(import_cycle(trees | {"io/c.py": ast.parse(code)})) == {*trees, "io/c.py"}

@@ -18,13 +18,14 @@ from typing import Any, NoReturn
 
 from . import __version__
 from .cache.folder import cache_directory
-from .cache.node import Cache
+from .cache.node import caches_of
 from .cache.upkeep import CacheInfo, list_caches, prune
 from .core.errors import DataError, LoaderError
 from .detect import READERS, open_paths
 from .distributed.launcher import from_environment
 from .inspection.display import Line, Table, as_text, counted, in_bytes, shortened, visible
-from .inspection.survey import Survey, check_source, chunks_of
+from .inspection.summary import Survey, check_source
+from .inspection.tree import chunks_of
 from .pipe import Pipe
 
 logger = logging.getLogger("torch_loaders")
@@ -223,7 +224,7 @@ def _check(options: argparse.Namespace) -> int:
         _say(message)
 
     sources = {node: None for pipe in _pipes(options) for node in pipe._feed.node.walk() if not node.children}
-    readers = [source for source in sources if not source.traits.user_code]
+    readers = [source for source in sources if not (source.traits.user_code or source.runs_user_code)]
     for source in sources:
         if source not in readers:
             _say(f"Not checked, because it runs your own code: {source.label()}", sys.stderr)
@@ -240,7 +241,7 @@ def _prepare(options: argparse.Namespace) -> int:
             raise _Refused("--column goes with --tokenizer")
         with _refusing():
             pipes = [pipes[0].cache(options.directory)]
-    caches = {node: None for pipe in pipes for node in pipe._feed.node.walk() if isinstance(node, Cache)}
+    caches = {node: None for pipe in pipes for node in caches_of(pipe._feed.node)}
     if not caches:
         raise _Refused(f"{options.pipe} has no cache(), so there is nothing to build")
     launch = from_environment()

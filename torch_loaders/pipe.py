@@ -670,8 +670,8 @@ class Pipe(IterableDataset[Any]):
         """The node that a further step reads, conversions included, and the prefetching that stays outermost."""
         node, kept = self._feed.node, []
         for feed in self._feed.steps():
-            if isinstance(feed, Converted):
-                node = with_stage(node, Convert(feed.convert, feed.name, feed.on_device))
+            if feed.convert:
+                node = with_stage(node, Convert(feed.convert, feed.label(), feed.on_device))
             else:
                 kept.append(feed)
         return node, kept

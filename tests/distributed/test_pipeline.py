@@ -1,6 +1,7 @@
 import datetime
 import itertools
 import os
+import pickle
 import shutil
 import signal
 import sys
@@ -17,6 +18,7 @@ import torch_loaders as tl
 from tests.ranks import run_ranks
 from tests.support import ids, items, through_json, write_files, write_jsonl
 from torch_loaders import smp
+from torch_loaders.distributed.pipeline import dummy_of
 
 ROWS = [
     {"id": number, "input_ids": list(range(100 * number, 100 * number + 9)), "note": "text"} for number in range(50)
@@ -287,3 +289,16 @@ def test_alone_and_bad_calls(data, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(tl.LoaderError, match="init_process_group"):
         pipe.for_pipeline()
+
+
+def test_a_dummy_holds_no_data_and_no_function():
+    def secret(rows):
+        return rows
+
+    rows = tl.from_iterable([{"input_ids": [1] * n, "extra": [2] * n, "note": "secret"} for n in range(1, 400)])
+    mixed = tl.mix({"a": rows.rename(note="text").crop(5).map(secret), "b": rows.skip(3).pad(400)}, {"a": 1, "b": 1})
+    for pipe in (mixed.shard(1, 2).batch(2, pad="longest").with_labels().take(9), rows.batch(2).collate(secret)):
+        node = pipe._feed.node
+        sent = pickle.dumps(dummy_of(node))
+        assert b"secret" not in sent and len(sent) < 10_000
+        assert pickle.loads(sent).advance(None, 7, 0) == node.advance(None, 7, 0)

@@ -7,7 +7,7 @@ import pytest
 import torch_loaders as tl
 from tests.inspection.corpus import HOSTILE, Page, assert_stays_text, built_parts, write_documents
 from tests.support import GPT2, ids, write_jsonl
-from torch_loaders.inspection import cost
+from torch_loaders.inspection import overview
 
 
 def words(text):
@@ -76,9 +76,9 @@ def test_no_long_read_or_plan_begins(tmp_path, monkeypatch):
     huge = tl.from_arrays({"input_ids": np.broadcast_to(np.arange(4), (10**10, 4))})
     assert "would plan 10,000,000,000 rows" in repr(huge.pack(8))
     assert "would hash all rows" in repr(huge.cache())
-    monkeypatch.setattr(cost, "_MOST_BYTES", 10)
+    monkeypatch.setattr(overview, "_MOST_BYTES", 10)
     assert "large files" in repr(tl.read_text(tmp_path, by="file"))
-    monkeypatch.setattr(cost, "_MOST_PLANNED", 10)
+    monkeypatch.setattr(overview, "_MOST_PLANNED", 10)
     docs = stream.cache()
     rows = len(docs.pack(8))
     assert "because" not in repr(docs.pack(8).shuffle())

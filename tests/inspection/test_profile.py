@@ -12,7 +12,7 @@ from tests.inspection.corpus import write_documents
 from tests.inspection.test_trace import PIPES
 from tests.support import items, plain
 from torch_loaders.core.state.feed import Start
-from torch_loaders.inspection import profile, timing
+from torch_loaders.inspection import profile
 from torch_loaders.inspection.tree import first_items
 
 
@@ -30,7 +30,6 @@ def clock(monkeypatch):
 
     clock.taking = taking
     monkeypatch.setattr(profile, "time", clock)
-    monkeypatch.setattr(timing, "time", clock)
     return clock
 
 
@@ -84,7 +83,7 @@ def test_the_wait_in_a_real_loop(clock):
 def test_the_timed_copy_does_the_same_work(name, tmp_path):
     sources = (tl.read_jsonl(write_documents(tmp_path / folder)).cache() for folder in "ab")
     pipe = PIPES[name](*sources)
-    copy = timing.timed(pipe._feed.node, {})
+    copy = profile.timed(pipe._feed.node, {})
     assert plain(list(first_items(copy, Start(), 5))) == items(pipe.take(5))
     assert all(stage.rows for stage in pipe.profile(12).stages if "cache" not in stage.name)
 

@@ -8,7 +8,7 @@ import pytest
 import torch_loaders as tl
 from tests.inspection.corpus import Page, write_documents
 from tests.support import documents
-from torch_loaders.inspection.lengths import Lengths
+from torch_loaders.inspection.summary import Lengths
 
 LENGTHS = Counter(len(row["input_ids"]) for row in documents(60))
 TOKENS = sum(length * count for length, count in LENGTHS.items())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,11 +29,14 @@ from .saved_folder import SavedFolder
 from .segments import Segments
 
 _VERIFIED_UP_TO = 2 << 30
+_FORMAT_1_STEPS = {"pack": "joined", "batch": "joined", "bucket": "joined", "crop": "cut", "pad": "padded"}
 
 
 class Saved(Parts, stored_as="Saved"):
+    prepared_in = "opened"
+
     def __init__(self, folder: SavedFolder, verify: bool | None = None) -> None:
-        self.folder, self.verify = folder, verify
+        self.folder, self.verify, self.paths = folder, verify, [folder.path]
         self.opened: dict[str, Any] | None = None  # workers get it, whatever the folder holds by then
 
     def label(self) -> str:
@@ -44,6 +47,12 @@ class Saved(Parts, stored_as="Saved"):
             manifest = self.folder.read_manifest()
             self.check(manifest)
             self.opened = manifest
+
+    @property
+    def reshapes(self) -> Collection[str]:  # type: ignore[override]
+        if self.manifest["format"] == 1:  # only the names of its steps tell
+            return {kind for step in self.manifest["steps"] if (kind := _FORMAT_1_STEPS.get(step.partition("(")[0]))}
+        return self.manifest.get("reshaped", ())
 
     def check(self, manifest: dict[str, Any]) -> None:
         """A copy that was left unfinished is found now, not hours into a run."""

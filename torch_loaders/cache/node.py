@@ -8,18 +8,19 @@ from typing import Any, Self
 import pyarrow as pa
 
 from ..core.errors import check_int
-from ..core.indexed import Indexed, Span
-from ..core.node import Node
+from ..core.indexed import Indexed, Link
+from ..core.node import Node, lazy
 from ..transforms.rules import check_finite, check_same_every_epoch, unsharded
 from .build import Build, build_threads
 from .folder import CacheFolder, cache_directory
 from .layout import Record
 from .leases import Lease
-from .parts import Parts
+from .parts import OnePart, Parts
 
 
 class Cache(Parts, stored_as="Cache"):
     child: Node
+    prepared_in = "manifest"
 
     def __init__(self, child: Node, directory: Any, version: Any, workers: int | None) -> None:
         check_finite(child, "cache()")
@@ -49,8 +50,7 @@ class Cache(Parts, stored_as="Cache"):
         """
         if self.manifest is not None:
             return True
-        inner = (node for node in self.child.walk() if isinstance(node, Cache))
-        return all(cache.is_built() for cache in inner) and self._build().is_done()
+        return all(step.is_built() for step in self.child.running()) and self._build().is_done()
 
     def build_share(self, rank: int, world_size: int) -> None:
         """Build this rank's share of the parts, and wait for no other. The ranks must share the folder."""
@@ -76,9 +76,21 @@ class Cache(Parts, stored_as="Cache"):
         # A part is keyed by content, so it may have been built from this file under another name.
         return sources if len(sources) == len(files) == 1 and files[0] is not None else files
 
-    def trace(self, row: int, epoch: int) -> list[Span]:
+    def links(self, row: int, epoch: int) -> list[Link]:
         # An indexed child knows more than a part stores: the documents of a packed row, the file of an HDF5 row.
-        return self.child.trace(row, 0) if isinstance(self.child, Indexed) else super().trace(row, epoch)
+        return [Link(self.child, row, 0)] if isinstance(self.child, Indexed) else super().links(row, epoch)
+
+    @lazy
+    def _partitions(self) -> list[Node]:
+        return self.child.partitions()
+
+    def scanned_row(self, part: int, row: int) -> list[Link]:
+        """The number is that of a row of the indexed node which the part's stream read, if it read only one."""
+        partition = self._partitions[part]
+        if isinstance(source := next(partition.walk()), OnePart):  # the build copied what that part had noted
+            return source.whole.scanned_row(source.part, row)
+        inputs = _without_lines(partition)
+        return [Link(inputs[0], row, 0)] if len(inputs) == 1 and isinstance(inputs[0], Indexed) else []
 
     def order(self) -> str:
         self.prepare()
@@ -95,3 +107,14 @@ class Cache(Parts, stored_as="Cache"):
 
     def over(self, *children: Any) -> Self:
         return self.replaced(child=children[0], manifest=None, lease=None)
+
+
+def _without_lines(node: Node) -> list[Node]:
+    """The inputs of a stream that give their rows a number and no file."""
+    if isinstance(node, Indexed) or not (node.children or node.paths):
+        return [node]
+    return [found for child in node.children for found in _without_lines(child)]
+
+
+def caches_of(node: Node) -> list[Cache]:
+    return [step for step in node.walk() if isinstance(step, Cache)]

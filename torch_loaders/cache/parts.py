@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from ..core.column import Column
-from ..core.columns import Columns, Reader
+from ..core.columns import Columns, Origin, Reader
 from ..core.errors import RowError
-from ..core.indexed import Indexed, Span, merge_readers
+from ..core.indexed import Indexed, Link, Span, merge_readers
 from ..core.node import Node, Traits, lazy
 from ..core.ragged import Array, groups
 from ..core.role import Role, check_aligned
@@ -23,7 +23,7 @@ from .segments import Segments
 class Parts(Indexed):
     """Subclasses provide the parts' `records` and `map_part`."""
 
-    stores_rows = True
+    stores_rows = stores_lengths = stores_tape = True
     traits = Traits(sized=True)
 
     @property
@@ -138,9 +138,20 @@ class Parts(Indexed):
             lines[where] = store.views(LINE)[segment][places[where]]
         return files, lines
 
+    def scanned_row(self, part: int, row: int) -> list[Link]:
+        """Where the row is that `part` knows by its number alone, if that can be said."""
+        return []
+
+    def _noted(self, row: int) -> Span:
+        rows = np.array([row])
+        return Origin(rows, *self.origins(rows)).locate(0)
+
+    def links(self, row: int, epoch: int) -> list[Link]:
+        part = self.segments.part_of.item(self.segments.locate(np.array(row))[0])
+        return [] if (noted := self._noted(row)).file else self.scanned_row(part, noted.row)
+
     def trace(self, row: int, epoch: int) -> list[Span]:
-        (file,), (line,) = (array.tolist() for array in self.origins(np.array([row])))
-        return [Span(file, None if file is None else line, line - 1)]
+        return super().trace(row, epoch) if self.links(row, epoch) else [self._noted(row)]
 
     def key(self) -> Any:
         return [record["checksum"] for record in self.records]
@@ -176,8 +187,8 @@ class OnePart(Indexed, stored_as="OnePart"):
     def row_bytes(self, rows: Array, epoch: int) -> Array:
         return self.whole.row_bytes(rows + self.start, epoch)
 
-    def trace(self, row: int, epoch: int) -> list[Span]:
-        return self.whole.trace(row + self.start, epoch)
+    def links(self, row: int, epoch: int) -> list[Link]:
+        return [Link(self.whole, row + self.start, epoch)]
 
     def key(self) -> Any:
         return "part", self.whole.records[self.part]["checksum"]

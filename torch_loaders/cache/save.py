@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import DataError
-from ..core.node import Node
+from ..core.node import Node, reshaped
 from ..transforms.rules import check_finite, unsharded
 from ..transforms.tokens.pad import pad_id_of
 from .build import PartMaker, build_threads, step_labels
@@ -45,6 +45,7 @@ def save(
         manifest = {
             "steps": step_labels(node),
             "pad_id": node.pad_id,
+            "reshaped": sorted(reshaped(node)),
             "roles": _declared_roles(node, records),
             "parts": records,
         }

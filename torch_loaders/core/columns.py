@@ -29,21 +29,43 @@ ITEM = "<item>"
 """The column that holds whole items: rows that are not dicts, and batches."""
 
 
+class Span(NamedTuple):
+    """A source row, or the tokens `start:stop` of it. The later fields say where it stands in the traced item."""
+
+    file: str | None
+    line: int | None  # from 1
+    row: int  # from 0, in the file, or in the source if there is no file
+    start: int | None = None
+    stop: int | None = None
+    slot: int = 0  # the row of the batch
+    at: int | None = 0  # the position in that row; None once the tokens were changed in a way that cannot be followed
+    source: str | None = None  # the name of its input in a mix or zip
+    filler: bool = False  # `shard` used the row again to fill the last step
+    ids: Array | None = None  # the tokens, if they were read
+    decoder: Any = None  # see `Step.decoder`
+
+    def __str__(self) -> str:
+        where = f"row {self.row}" if self.line is None else f"line {self.line}"
+        return where if self.file is None else f"{self.file}, {where}"
+
+
 class Origin(NamedTuple):
     """Where the rows of a stream's chunk came from, one entry a row."""
 
     ids: Array  # uint64: names the row in the whole stream, whichever reader meets it; seeds random maps
-    files: Array  # object: the path; None for rows from memory; or a function from a row number to its description
+    files: Array  # object: the path; None for rows from memory; or a function from a row number to its `Link`
     lines: Array  # int64, from 1
 
     def take(self, rows: Array | slice) -> Origin:
         return Origin(self.ids[rows], self.files[rows], self.lines[rows])
 
-    def describe(self, index: int) -> str:
+    def locate(self, index: int) -> Any:
+        """The row's `Span`; or, if the stream read it from an indexed node, its `Link` to that."""
         file, line = self.files[index], int(self.lines[index])
-        if callable(file):
-            return str(file(line - 1))
-        return f"row {line - 1}" if file is None else f"{file}, line {line}"
+        return file(line - 1) if callable(file) else Span(file, None if file is None else line, line - 1)
+
+    def describe(self, index: int) -> str:
+        return str(self.locate(index))
 
 
 class Columns:

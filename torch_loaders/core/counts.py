@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 _PAGE = 4096
 Place = tuple[str, int]
 """Where something happened, such as a file and a line."""
+Listener = Callable[[str, str], None]
+"""Is told the kind of each thing that a reader skips or repairs, and a message with its place and cause."""
 
 
 class Counts(Counter[str]):

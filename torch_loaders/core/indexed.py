@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from .columns import Columns, Reader
+from .columns import Span as Span
 from .errors import DataError, RowError, check_int
 from .node import Node, lazy, names_of_children
 from .pace import READ_BYTES, Pacer
@@ -28,24 +29,51 @@ _USER_SECONDS = 0.005  # a longer stretch of the user's code would drain the que
 _MOST_READ_BYTES = 4 * READ_BYTES  # once widened
 
 
-class Span(NamedTuple):
-    """A source row, or the tokens `start:stop` of it."""
+def within(spans: Iterable[Span], start: int, stop: int, to: int = 0) -> Iterator[Span]:
+    """What is left of a row's spans when its tokens `start:stop` are moved to position `to` and the rest is cut."""
+    for span in spans:
+        if span.at is None:
+            yield span
+            continue
+        first, low, high = span.start or 0, max(start - span.at, 0), stop - span.at
+        high = high if span.stop is None else min(high, span.stop - first)
+        if low < high or span.stop == stop == 0:
+            ids = None if span.ids is None else span.ids[low:high]
+            yield span._replace(start=first + low, stop=first + high, at=span.at + low - start + to, ids=ids)
 
-    file: str | None
-    line: int | None  # from 1
-    row: int  # from 0, in the file, or in the source if there is no file
-    start: int | None = None
-    stop: int | None = None
+
+class Link(NamedTuple):
+    """Says that `row` of `node` went into a row of a later step, and how."""
+
+    node: Indexed
+    row: int
+    epoch: int
+    window: tuple[int, int, int] | None = None  # `start`, `stop` and `to` of `within`
+    slot: int = 0  # its number in a batch
+    source: str | None = None
+    filler: bool = False
+
+    def placed(self, spans: Iterable[Span]) -> Iterator[Span]:
+        """The spans of that row, as they stand in the later one."""
+        for span in within(spans, *self.window) if self.window else spans:
+            source = "/".join(filter(None, (self.source, span.source))) or None
+            slot = self.slot * self.node.traits.rows_per_item + span.slot
+            yield span._replace(slot=slot, source=source, filler=self.filler or span.filler)
 
     def __str__(self) -> str:
-        where = f"row {self.row}" if self.line is None else f"line {self.line}"
-        return where if self.file is None else f"{self.file}, {where}"
+        return self.node.describe(self.row, self.epoch)
 
 
 class Indexed(Node):
     """A source defines `length` and `take`. A node that does index arithmetic defines `plan` in place of `take`."""
 
     has_endless_tape = False  # whether `tape` works although the node is endless
+    item_limit = ENDLESS  # it gives no more items than this, however long its child is
+
+    @property
+    def in_order(self) -> bool:
+        """Whether its first items are made of its child's first rows."""
+        return self.keeps_positions or self.keeps_items
 
     @property
     def length(self) -> int:
@@ -64,9 +92,19 @@ class Indexed(Node):
         """A random uint64 for each row, the same on whichever rank or worker reads it."""
         return hash_rows(derive("row", seed, epoch), rows)
 
+    def links(self, row: int, epoch: int) -> list[Link]:
+        """The rows of other nodes that make up `row`, by arithmetic alone. A source has none."""
+        return []
+
+    def windows(self, rows: Columns, row: int, epoch: int) -> list[tuple[int, int]]:
+        """For a step that cuts rows one by one: the tokens that it keeps of `rows`, its child's item `row`."""
+        raise NotImplementedError
+
     def trace(self, row: int, epoch: int) -> list[Span]:
-        """The source rows behind `row`."""
-        return [Span(None, None, row)]
+        """The source rows behind `row`, without reading any. A source overrides this to name its files."""
+        if not (links := self.links(row, epoch)):
+            return [Span(None, None, row)]
+        return [span for link in links for span in link.placed(link.node.trace(link.row, link.epoch))]
 
     def describe(self, row: int, epoch: int) -> str:
         """Where `row` came from, for an error."""
@@ -93,7 +131,27 @@ class Indexed(Node):
         """The position `count` rows after `position`, or the end."""
         return {"rows": min((position["rows"] if position else 0) + count, self.length)}
 
+    @property
+    def passes_positions(self) -> bool:
+        """Whether `resumed` and `advance` ask its children, and do not count its own rows."""
+        return self.keeps_positions or self.keeps_items
+
+    def child_position(self, position: Any, epoch: int) -> Any:
+        """How far the child has been read at `position`, or None if that cannot be said."""
+        return position if self.passes_positions else None
+
+    def for_counting(self) -> Self:
+        """A step that passes positions on as this one does, and holds no function and no sample of rows."""
+        return self
+
     # Rows that are sequences. These defaults read whole rows; nodes that know better override them.
+
+    stores_lengths = False  # its `lengths` reads no rows, provided that its children's do not
+    stores_tape = False  # its `tape` measures no rows
+
+    def to_measure(self, reading: bool) -> Indexed | None:
+        """The node whose every row must be measured before this one has a length or, if `reading`, a first row."""
+        return None if self.is_prepared or self.stores_rows else self.child
 
     def lengths(self, rows: Array, epoch: int, name: str) -> Array:
         """The length of column `name` in each row."""
@@ -196,6 +254,8 @@ class Route(NamedTuple):
 class Routed(Indexed):
     """A node whose every row is some row of another node. Subclasses define `length` and `routes`."""
 
+    stores_lengths = True
+
     def routes(self, rows: Array, epoch: int) -> list[Route]:
         raise NotImplementedError
 
@@ -227,9 +287,9 @@ class Routed(Indexed):
 
     column_names = names_of_children
 
-    def trace(self, row: int, epoch: int) -> list[Span]:
-        (route,) = (route for route in self.routes(np.array([row]), epoch) if len(route.rows))
-        return route.node.trace(int(route.rows[0]), route.epoch)
+    def links(self, row: int, epoch: int) -> list[Link]:
+        routes = self.routes(np.array([row]), epoch)
+        return [Link(node, int(rows[0]), when) for node, when, rows, _ in routes if len(rows)]
 
 
 class View(Routed):

@@ -11,15 +11,15 @@ import numpy as np
 from .batches import batch_to_columns, stack
 from .column import to_values
 from .columns import ITEM, Columns, Origin, Reader
-from .counts import Counts
+from .counts import Counts, Listener
 from .errors import DataError, MissingColumn, RowError, UserFailure, annotate
 from .fillers import fillers_of, without_loss
-from .indexed import Indexed, Span
+from .indexed import Indexed, Link
 from .node import Node, names_of_children
 from .pace import Pacer
 from .permutation import derive, hash_rows
 from .ragged import Array, Ragged
-from .role import SUPERVISION, Role
+from .role import SUPERVISION, TOKENS, Role
 from .roles import Roles
 from .stage import Stage
 from .stream import Chunk, Context, Position, Stream, paced
@@ -52,7 +52,7 @@ class _Staged(Node):
 
     def __init__(self, child: Node, stage: Stage) -> None:
         self.child, self.stage = child, stage
-        self.traits = stage.traits(child.traits)
+        self.traits, self.reshapes = stage.traits(child.traits), stage.reshapes
         self.seed = None
         if stage.seed is not None:
             self.seed = derive(stage.seed, child.traits.random_stages)
@@ -97,6 +97,13 @@ class _Staged(Node):
         return self.stage.label()
 
     @property
+    def runs_user_code(self) -> bool:
+        return self.stage.runs_user_code
+
+    def decoder(self) -> Any:
+        return self.stage.decoder()
+
+    @property
     def pad_id(self) -> int | None:
         return self.child.pad_id if self.stage.pad_id is None else self.stage.pad_id
 
@@ -120,6 +127,9 @@ class _Staged(Node):
     def counters(self) -> Sequence[Counts]:
         return [self.stage.counts] if isinstance(self.stage.counts, Counts) else []
 
+    def uncounted(self, listener: Listener, skip_faults: bool = False) -> Self:
+        return self.replaced(stage=self.stage.replaced(counts=Counts())) if self.counters() else self
+
     def partitions(self) -> list[Node]:
         return [self.replaced(child=part) for part in self.child.partitions()]
 
@@ -133,6 +143,11 @@ def _as_batch(rows: Columns, name: str) -> Any:
 
 class Mapped(_Staged, Indexed, stored_as="Mapped"):
     child: Indexed
+
+    def __init__(self, child: Any, stage: Stage) -> None:
+        super().__init__(child, stage)
+        self.stores_lengths = stage.source_of(TOKENS) is not None
+        self.stores_tape = self.stores_lengths and child.stores_tape
 
     def plan(self, rows: Array, epoch: int) -> Reader:
         read_child = self.child.plan(rows, epoch)
@@ -154,8 +169,17 @@ class Mapped(_Staged, Indexed, stored_as="Mapped"):
     def row_bytes(self, rows: Array, epoch: int) -> Array | None:
         return self.child.row_bytes(rows, epoch)
 
-    def trace(self, row: int, epoch: int) -> list[Span]:
-        return self.child.trace(row, epoch)
+    def links(self, row: int, epoch: int) -> list[Link]:
+        return [Link(self.child, row, epoch)]
+
+    def windows(self, rows: Columns, row: int, epoch: int) -> list[tuple[int, int]]:
+        keys = None if self.seed is None else self.child.row_keys(np.array([row]), epoch, self.seed)
+        if keys is not None and self.traits.batched:
+            keys = hash_rows(keys[0], np.arange(len(rows)))
+        return self.stage.windows(rows, keys)
+
+    def for_counting(self) -> Self:
+        return self.replaced(stage=Stage())
 
     def resumed(self, position: Any, epoch: int) -> Indexed:
         child = self.child.resumed(position, epoch)
@@ -236,7 +260,7 @@ class Scan(Stream, stored_as="Scan"):
         rows = range(context.reader.number, node.length, context.reader.total)
         if context.on_unshuffled and self.traits.endless:
             context.on_unshuffled(self.child.lap_rows())
-        describer = np.array(functools.partial(node.describe, epoch=epoch), object)
+        describer = np.array(functools.partial(Link, node, epoch=epoch), object)
         for columns in node.scan(rows[done:], epoch):
             some = rows[done : done + len(columns)]
             numbers = np.arange(some.start, some.stop, some.step)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 import dataclasses
 import operator
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar, overload
 
-from .counts import Counts
+from .counts import Counts, Listener
 from .errors import StateError
 from .role import Role
 
@@ -64,6 +64,7 @@ class Traits:
     user_code: bool = False  # reading runs a user's function
     on_device: bool = False  # reading moves arrays to an accelerator or into JAX, which a worker process must not do
     sized: bool = False  # `row_bytes` knows the size of some rows
+    blank: bool = False  # the rows are those of a pipeline stage that reads no data
     random_stages: int = 0  # keeps two random maps with one seed independent
     epochs: int = 1  # how many epochs of the source one pass uses
     drops: str = ""  # says which stage dropped columns, for the error when one is asked for
@@ -90,9 +91,20 @@ def merged_traits(nodes: Iterable[Node]) -> Traits:
 class Step(Recipe):
     """How a node or a stage describes itself: to people, to saved states and to cache keys."""
 
+    reshapes: Collection[str] = ()  # what it does to rows: any of "joined", "cut" and "padded"
+
     @property
     def is_ours(self) -> bool:
         return type(self).__module__.startswith("torch_loaders.")
+
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether this step itself does. `traits.user_code` also counts the steps before it."""
+        return not self.is_ours
+
+    def decoder(self) -> Any:
+        """For a step that tokenizes, the stage that can turn its ids back into text."""
+        return None
 
     def spec(self) -> str:
         """The step and its arguments, as states and cache keys store them. Rewording it orphans what users stored."""
@@ -123,6 +135,18 @@ class Node(Step):
     state_advice = ""  # follows the error when a state differs in this step
     keeps_positions = False  # a position in the child is the same position here
     child: Any = None  # the node that this one reads, if it reads exactly one
+
+    # Facts for those who look at a pipe. The defaults suit any step.
+    keeps_items = False  # it hands on its child's items untouched and in order, as `take` and `repeat` do
+    makes_rows = False  # its rows are new ones, any number for each that it reads
+    rows_in_batch = 0  # the size given to `batch`
+    drops_short_batch = False
+    rows_before_first = 0  # how many rows it reads before it gives one
+    fetches_ahead = False  # planning rows starts their download
+    prepared_in = ""  # the attribute that holds its list of files or its plan, once that is made
+    runs_child_in_workers = False
+    input_names: Sequence[str] = ()  # of its children, if the user named them
+    mixture: Sequence[tuple[int, Mapping[str, Any]]] = ()  # each input's share of the rows, from a row on
 
     def __init_subclass__(cls, stored_as: str = "") -> None:
         super().__init_subclass__()
@@ -164,6 +188,18 @@ class Node(Step):
         """Where this step itself counts what it drops, cuts or repairs."""
         return ()
 
+    def uncounted(self, listener: Listener, skip_faults: bool = False) -> Self:
+        """This step without its hold on the pipe's counts. A source tells `listener` what it skips or repairs."""
+        return self.replaced(counts=Counts()) if self.counters() else self
+
+    def shard_lane(self) -> Any:
+        """For a `shard`, the `Lane` that it takes."""
+        return None
+
+    def first_row_bytes(self) -> int:
+        """About what a source reads for its first rows, if that can be much."""
+        return 0
+
     def declared(self, name: str, guess: bool) -> Role | None:
         """The role that a step gave column `name`, or found it to have. Only with `guess` may this read rows."""
         return next(filter(None, (child.declared(name, guess) for child in self.children)), None)
@@ -180,6 +216,15 @@ class Node(Step):
     def pad_id(self) -> int | None:
         """The pad id of the tokenizer upstream, if there is one."""
         return next((child.pad_id for child in self.children if child.pad_id is not None), None)
+
+    @property
+    def is_prepared(self) -> bool:
+        """False while this step has yet to list or open its files, or to make a plan from its child's rows."""
+        return not self.prepared_in or vars(self).get(self.prepared_in) is not None
+
+    def is_built(self) -> bool:
+        """False for a cache that may have to be built."""
+        return True
 
     def prepare(self) -> None:
         """Do slow one-time work now, so that threads and worker processes find it done."""
@@ -238,6 +283,11 @@ class Node(Step):
 def all_counters(node: Node) -> list[Counts]:
     """The counters of a whole tree, each once, in an order that a copy in another process shares."""
     return list({id(counts): counts for step in node.walk() for counts in step.counters()}.values())
+
+
+def reshaped(node: Node) -> set[str]:
+    """All that the steps up to `node` have done to its rows: see `Step.reshapes`."""
+    return {kind for step in node.walk() for kind in step.reshapes}
 
 
 def names_of_children(node: Node) -> Collection[str] | None:

@@ -44,6 +44,10 @@ class Stage(Step):
         """The input column of which output column `name` is an unchanged copy, if any. `pack` reads through it."""
         return None
 
+    def windows(self, columns: Columns, keys: Any) -> list[tuple[int, int]]:
+        """For a stage whose `reshapes` has "cut": the start and stop of the tokens that it keeps of each row."""
+        raise NotImplementedError
+
     def declared(self, name: str, upstream: Node, guess: bool) -> Role | None:
         """The role of output column `name`, or None to leave it to the rule. See `Node.declared`."""
         return upstream.declared(name, guess) if self.source_of(name) == name else None

@@ -1,19 +1,31 @@
-"""`for_pipeline`: real data on the stages that need it, a dummy of the same length on the others."""
+"""`for_pipeline`: real data on the stages that need it, a dummy of the same length on the others.
+
+The first stage builds the dummies and sends them over.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+
+from ..core.columns import Columns
 from ..core.errors import DataError, check_choice
 from ..core.indexed import Indexed
+from ..core.mapped import as_stream
 from ..core.node import Node
-from ..core.state.feed import Feed
-from ..core.stream import Lane
-from .dummy import dummy_of
+from ..core.ragged import Array
+from ..core.state.feed import Feed, Start
+from ..core.stream import Chunk, Context, Lane, Position, Stream, make_origin
 from .exchange import exchange
 from .topology import Topology
 
 _CALL = "for_pipeline()"
+_LABEL = "dummy_stage()"
 
 
 class _Report(NamedTuple):
@@ -62,13 +74,13 @@ def for_pipeline(feed: Feed, stages: str, topology: Topology | None = None) -> F
 
 def _report(node: Node, topology: Topology, with_dummy: bool) -> _Report:
     node.prepare()
-    shards: list[Any] = [step for step in node.walk() if isinstance(getattr(step, "lane", None), Lane)]
-    divides_job = shards and all(shard.lane.total == topology.data_size for shard in shards)
+    shards = {step: lane for step in node.walk() if (lane := step.shard_lane())}
+    divides_job = shards and all(lane.total == topology.data_size for lane in shards.values())
     return _Report(
         topology,
         node.length if isinstance(node, Indexed) and not node.traits.endless else None,
         node.resume_signature(),
-        [shard.lane for shard in shards],
+        list(shards.values()),
         [step for shard in shards for step in shard.child.signature()] if divides_job else None,
         dummy_of(node) if with_dummy else None,
     )
@@ -103,3 +115,99 @@ def _check_same(one: _Report, other: _Report, ones: list[Any], others: list[Any]
             f"ranks see different data or another order: rank {one.topology.rank} has {here}, "
             f"but rank {other.topology.rank} has {there}. Give all ranks the same files and seeds"
         )
+
+
+def dummy_of(node: Node) -> Node:
+    """A small, picklable node with `node`'s length, layout and states, which opens no file. Reads one item."""
+    with contextlib.closing(Feed(node).open(Start(), Lane())) as items:
+        layout = _layout(next(items, (None, None))[0])
+    return Dummy(node, layout) if isinstance(node, Indexed) else DummyStream(as_stream(node), layout)
+
+
+class _Zeros(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+def _layout(value: Any) -> Any:
+    """An item's containers, shapes and types, without its content."""
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return _Zeros(tuple(value.shape), value.dtype)
+    if isinstance(value, Mapping):
+        return {key: _layout(field) for key, field in value.items()}
+    if isinstance(value, list | tuple):
+        fields = [_layout(field) for field in value]
+        return fields if isinstance(value, list) else tuple(fields)
+    return type(value)() if type(value) in (str, bytes, int, float, bool) or isinstance(value, np.number) else None
+
+
+def _blank(layout: Any) -> Any:
+    if isinstance(layout, _Zeros):
+        return (torch.zeros if isinstance(layout.dtype, torch.dtype) else np.zeros)(layout.shape, dtype=layout.dtype)
+    if isinstance(layout, dict):
+        return {key: _blank(field) for key, field in layout.items()}
+    return type(layout)(map(_blank, layout)) if isinstance(layout, list | tuple) else layout
+
+
+class _Blanks(Node):
+    """Blank items in place of those of `node`, under its signatures."""
+
+    def __init__(self, node: Node, layout: Any = None) -> None:
+        self.layout, self.traits = layout, node.traits.but(blank=True)
+        self.signatures = node.signature(), node.resume_signature()
+
+    def signature(self) -> list[Any]:
+        return self.signatures[0]
+
+    def resume_signature(self) -> list[Any]:
+        return self.signatures[1]
+
+    def label(self) -> str:
+        return _LABEL
+
+    def key(self) -> Any:
+        return _LABEL, self.signature(), self.layout
+
+    def blanks(self, count: int) -> Columns:
+        items = [_blank(self.layout) for _ in range(count)]
+        return Columns.of_items(items) if self.traits.batched else Columns.from_rows(items)
+
+
+class Dummy(_Blanks, Indexed, stored_as="Dummy"):
+    """Counts positions through the real pipe's own shard, batch, mix and repeat, so its states are the real ones."""
+
+    def __init__(self, node: Indexed, layout: Any = None) -> None:
+        super().__init__(node, layout)
+        self.rows = node.length
+        self.counter = node.for_counting().with_children(Dummy) if node.passes_positions else None
+
+    @property
+    def length(self) -> int:
+        return self.counter.length if self.counter else self.rows
+
+    def take(self, rows: Array, epoch: int) -> Columns:
+        return self.blanks(len(rows))
+
+    def resumed(self, position: Any, epoch: int) -> Indexed:
+        if self.counter:
+            return self.replaced(counter=self.counter.resumed(position, epoch))
+        return super().resumed(position, epoch)
+
+    def advance(self, position: Any, count: int, epoch: int) -> Any:
+        return (self.counter.advance if self.counter else super().advance)(position, count, epoch)
+
+
+class DummyStream(_Blanks, Stream, stored_as="DummyStream"):
+    """For an endless stream. It counts on from the position that it began at, so its states hold for the real one too.
+
+    They differ from the real stream's own, which can name a nearer place to start reading.
+    """
+
+    def __init__(self, node: Stream, layout: Any) -> None:
+        super().__init__(node, layout)
+        self.stride = next(node.read(Context())).stride
+
+    def read(self, context: Context, position: Position = None) -> Iterator[Chunk]:
+        (mark, first), origin = position or (None, 0), make_origin(None, 0, np.zeros(1, np.int64))
+        for skip in itertools.count(first, self.stride):
+            yield Chunk(self.blanks(1).with_origin(origin), mark, skip, self.stride)

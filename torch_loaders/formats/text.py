@@ -24,7 +24,7 @@ class PlainText(TextFormat):
     def __init__(self, by: str = "line", on_error: str = "raise", encoding: str | None = None) -> None:
         super().__init__(on_error, encoding)
         check_choice("by", by, ("line", "paragraph", "file"))
-        self.by = by
+        self.by, self.row_is_file = by, by == "file"
 
     def options(self) -> dict[str, Any]:
         return changed_options(by=(self.by, "line"), on_error=(self.on_error, "raise"), encoding=(self.encoding, None))

@@ -1,34 +1,38 @@
-"""`head`: the first items, without building a cache where its first rows are all that they need."""
+"""`head`: the first items, shown as text with their documents' boundaries. A cache is built only if they need it."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
-from ..cache.node import Cache
+import numpy as np
+
 from ..core.columns import Columns
 from ..core.errors import check_int
-from ..core.indexed import Indexed, Span
-from ..core.mapped import Mapped
+from ..core.indexed import Indexed, Link, Span
 from ..core.node import Node
 from ..core.ragged import Array
+from ..core.role import by_name
 from ..core.state.cursor import Cursor
 from ..core.state.feed import Feed, Start
-from ..core.stream import Context, Stream
-from ..transforms.batch import Batch
-from ..transforms.limit import Skip, Take
-from ..transforms.repeat import Repeat
-from ..transforms.shard import Shard
-from ..transforms.tokens.pack import Pack
-from .display import Block, Line, Report, counted
-from .items import columns_table, item_blocks
-from .tree import first_items
+from ..tokenize.stage import TokenizerStage
+from ..transforms.tokens.groups import has_boundaries
+from .display import Block, Line, Passages, Report, Table, counted, shortened
+from .tokens import Tokens, decoded, decoder_of, rows_of, tokens_of
+from .trace import Tracer, shared_folder
+from .tree import chunks_of, first_items, private_copy
 
-_IN_ORDER = (Mapped, Pack, Batch, Shard, Take, Skip, Repeat)  # their first items come from their child's first rows
 _FEWEST_ROWS = 256  # as many as `pack` looks at to choose its columns
 _MOST_BYTES = 64 << 20
 _PRINTED = 20
+_COLUMNS = 24
+_CHARACTERS = 280
+_FIRST_TOKENS, _LAST_TOKENS = 40, 10
+
+Passage = tuple[str, str | None]
 
 
 class Head(Report, list[Any]):
@@ -55,7 +59,8 @@ class Head(Report, list[Any]):
 
 def head(feed: Feed, cursor: Cursor, n: int = 5) -> Head:
     n, start = check_int("n", n), cursor.start
-    node = (None if start.position else _without_cache(feed.node, n)) or feed.node
+    node = private_copy(feed.node)
+    node = (None if start.position else _without_cache(node, n)) or node
     items = [feed.converted(item) for item in first_items(node, start, n)] if n else []
     return Head(items, node, start)
 
@@ -63,8 +68,11 @@ def head(feed: Feed, cursor: Cursor, n: int = 5) -> Head:
 class _FirstRows(Indexed):
     """Stands in for a cache that is not built, with the rows that it would begin with."""
 
-    def __init__(self, cache: Cache, rows: Columns) -> None:
+    stores_rows = True
+
+    def __init__(self, cache: Node, rows: Columns) -> None:
         self.child, self.traits, self.rows = cache.child, cache.traits, rows
+        self.origin: Any = rows.origin
 
     def label(self) -> str:
         return "cache()"
@@ -76,42 +84,150 @@ class _FirstRows(Indexed):
     def take(self, rows: Array, epoch: int) -> Columns:
         return self.rows.take(rows).with_origin(None)
 
+    def links(self, row: int, epoch: int) -> list[Link]:
+        return [found] if isinstance(found := self.origin.locate(row), Link) else []
+
     def trace(self, row: int, epoch: int) -> list[Span]:
-        assert self.rows.origin
-        file, line = self.rows.origin.files[row], int(self.rows.origin.lines[row])
-        return [Span(file, line, line - 1) if isinstance(file, str) else Span(None, None, line - 1)]
+        return super().trace(row, epoch) if self.links(row, epoch) else [self.origin.locate(row)]
 
 
-def _without_cache(node: Node, count: int) -> Node | None:
+def _without_cache(node: Any, count: int) -> Node | None:
     """A node with the same first `count` items that needs no build, if `node` needs one and there is such a node."""
-    steps = []
-    while isinstance(node, _IN_ORDER):
-        steps.append(node)
-        node = node.child
-    if not isinstance(node, Cache) or node.is_built():
+    steps: list[Indexed] = []
+    while isinstance(node, Indexed) and node.in_order:
+        steps, node = [node, *steps], node.child
+    if node.is_built():
         return None
-    if not isinstance(node.child, Stream):
-        return _stacked(steps, node.child)
-    # Until the end of the data is seen, a second lap would begin too early, and a `take` would hide what is enough.
-    first_lap = [step for step in steps if not isinstance(step, Repeat) or step.times == 0]
-    while first_lap and isinstance(first_lap[0], Take | Mapped):
-        count = min(count, step.count) if isinstance(step := first_lap.pop(0), Take) else count
+    if isinstance(source := private_copy(node.child), Indexed):
+        return _stacked(steps, source)[-1]
+    # Until the end of the data is seen, a second lap would begin too early.
+    first_lap = [step for step in steps if not _adds_laps(step)]
     held: list[Columns] = []
     enough = _FEWEST_ROWS
-    with contextlib.closing(node.child.read(Context())) as chunks:  # type: ignore[type-var]
-        for chunk in chunks:
-            held.append(chunk.columns)
+    with contextlib.closing(chunks_of(source)) as chunks:
+        for columns in chunks:
+            held.append(columns)
             if sum(map(len, held)) >= enough:
                 held = [Columns.concat(held)]
-                rows, enough = _FirstRows(node, held[0]), 2 * len(held[0])
-                if _stacked(first_lap, rows).length > count:  # one more, since the last may be cut short
-                    return _stacked(steps, rows)
+                trial, enough = _stacked(first_lap, _FirstRows(node, held[0])), 2 * len(held[0])
+                # One item more than is needed, since the last may be cut short.
+                if trial[-1].length > count or any(step.child.length > step.item_limit for step in trial[1:]):
+                    break
                 if held[0].nbytes > _MOST_BYTES:
                     return None
-    return _stacked(steps, _FirstRows(node, Columns.concat(held)))
+    return _stacked(steps, _FirstRows(node, Columns.concat(held)))[-1]
 
 
-def _stacked(steps: list[Any], node: Any) -> Any:
-    for step in reversed(steps):
-        node = step.replaced(child=node)
-    return node
+def _adds_laps(step: Node) -> bool:
+    return step.traits.epochs > step.child.traits.epochs or step.traits.endless > step.child.traits.endless
+
+
+def _stacked(steps: list[Indexed], source: Indexed) -> list[Indexed]:
+    """`source`, then each of `steps` over the one before it."""
+    return list(accumulate(steps, lambda child, step: step.over(child), initial=source))
+
+
+def type_of(value: Any) -> str:
+    if hasattr(value, "dtype") and hasattr(value, "shape"):
+        return str(value.dtype) + (str(list(value.shape)) if len(value.shape) else "")
+    if isinstance(value, list | tuple) and value:
+        return f"{type(value).__name__} of {len(value)} {type(value[0]).__name__}"
+    return "null" if value is None else type(value).__name__
+
+
+def columns_table(items: Sequence[Any]) -> Table:
+    """The columns of these items, each with the types that it has in them."""
+    types: dict[str, dict[str, None]] = {}
+    for item in items:
+        for name, value in item.items() if isinstance(item, Mapping) else [("(the item)", item)]:
+            types.setdefault(shortened(str(name), 60), {})[type_of(value)] = None
+    rows = [[name, ", ".join([*kinds][:3] + ["…"] * (len(kinds) > 3))] for name, kinds in types.items()]
+    more = [[f"… {len(rows) - _COLUMNS:,} more", ""]] if len(rows) > _COLUMNS else []
+    return Table(["column", "type"], rows[:_COLUMNS] + more)
+
+
+def item_blocks(items: Sequence[Any], node: Node, start: Start, quick: bool) -> Iterator[Block]:
+    """`items` are the first of a pass over `node`. A `quick` look shows fewer rows of a batch, and fewer documents."""
+    batched, most = node.traits.batched, 2 if quick else 4
+    traced: list[list[Span]] = [[] for _ in items]
+    if isinstance(node, Indexed):
+        tracer, node = Tracer(quick), node.resumed(start.position, start.epoch)
+        traced = [tracer.spans(node, number, start.epoch) for number in range(len(items))]
+    folder = shared_folder(span.file for spans in traced for span in spans)
+    for number, (item, spans) in enumerate(zip(items, traced, strict=True)):
+        rows = rows_of(item, batched)
+        for slot, row in enumerate(rows[:most]):
+            name = f"batch {number}, row {slot}" if batched else f"row {number}"
+            own = [span for span in spans if span.slot == slot]
+            yield Passages(name, list(_passages(row, own, node, folder, 2 * most)))
+        if len(rows) > most:
+            yield Line(f"  … and {counted(len(rows) - most, 'more row')} in batch {number}")
+
+
+def _passages(row: Any, spans: list[Span], node: Node, folder: str, most: int) -> Iterator[Passage]:
+    if not isinstance(row, Mapping):
+        yield type(row).__name__, _shown(row)
+        return
+    shown = []
+    if tokens := tokens_of(row, node):
+        decoder = decoder_of(node)
+        documents = _traced_documents(spans, tokens.ids, folder) or _marked_documents(tokens, decoder)
+        for label, ids, own in documents[:most]:
+            yield label, decoded(ids, own or decoder, _FIRST_TOKENS, _LAST_TOKENS)
+        if len(documents) > most:
+            yield counted(len(documents) - most, "more document"), None
+        if padding := int(np.count_nonzero(~tokens.filled())):
+            yield f"{counted(padding, 'token')} of padding", None
+        if (targets := _targets(tokens)) is not None:
+            yield "in the loss", decoded(targets, decoder, _FIRST_TOKENS, _LAST_TOKENS)
+        shown = [tokens.name, *(name for name in tokens.beside if by_name(name) and name != "token_type_ids")]
+    for name in [name for name in row if name not in shown][:_COLUMNS]:
+        yield shortened(str(name), 60), _shown(row[name])
+
+
+def _targets(tokens: Tokens) -> Array | None:
+    """The tokens that the model must predict, unless they are simply the row's own."""
+    if masks := tokens.masks("loss_mask"):
+        return tokens.ids[np.all(masks, axis=0)]
+    labels = next((values for kind, values in tokens.beside.values() if kind in ("labels", "targets")), tokens.ids)
+    own = len(labels) == len(tokens.ids) and ((labels == tokens.ids) | (labels < 0)).all()
+    return None if own else labels[labels >= 0]
+
+
+_Documents = list[tuple[str, Array, TokenizerStage | None]]
+
+
+def _traced_documents(spans: list[Span], ids: Array, folder: str) -> _Documents:
+    """Empty unless the spans lie end to end."""
+    documents: _Documents = []
+    at = 0
+    for span in spans:
+        if span.at != at or span.start is None or span.stop is None:
+            return []
+        where = span._replace(file=span.file.removeprefix(folder)) if span.file else f"source {span}"
+        label = f"{f'{span.source}: ' if span.source else ''}{where}, tokens {span.start}:{span.stop}"
+        documents.append((label, ids[at : (at := at + span.stop - span.start)], span.decoder))
+    return documents
+
+
+def _marked_documents(tokens: Tokens, decoder: TokenizerStage | None) -> _Documents:
+    """For a stream, which cannot be traced: by `position_ids`, failing that after each EOS token."""
+    ids = tokens.ids[mask := tokens.filled()]
+    if has_boundaries(tokens.beside) and len(positions := tokens.beside["position_ids"][1]) == len(mask):
+        cuts = np.flatnonzero(positions[mask] == 0)
+    else:
+        cuts = np.flatnonzero(ids == (decoder and decoder.eos_id)) + 1
+    bounds = pairwise(sorted({0, *cuts.tolist(), len(ids)}) if len(ids) else [0, 0])
+    return [(f"{tokens.name}, {counted(stop - start, 'token')}", ids[start:stop], None) for start, stop in bounds]
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, str):
+        return shortened(value, _CHARACTERS)
+    if getattr(value, "ndim", 0) > 1:
+        return type_of(value)
+    if getattr(value, "ndim", 0) == 1:
+        return " ".join(map(str, value[:16].tolist())) + " …" * (len(value) > 16)
+    short = reprlib.Repr()
+    short.maxstring = short.maxother = 80
+    return shortened(short.repr(value.item() if getattr(value, "ndim", 1) == 0 else value), _CHARACTERS)

@@ -1,30 +1,131 @@
-"""`summary`: the documents' lengths, the mixture and the share of padding."""
+"""`summary`: the documents' lengths, the mixture and the share of padding; and the command's surveys of a source."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..core.column import MISSING, Column, is_sequence, to_values, values_of
+from ..core.columns import Columns
+from ..core.errors import DataError
 from ..core.indexed import Indexed
-from ..core.node import Node
+from ..core.mapped import describe_row
+from ..core.node import Node, reshaped
 from ..core.permutation import derive, permute
-from ..core.ragged import Array
+from ..core.ragged import Array, Ragged
 from ..core.state.cursor import Cursor
 from ..core.state.feed import Feed, Start
-from ..transforms.mix.indexed import Mixed
-from .display import Bar, Block, Line, Report, Table, counted
-from .lengths import Lengths
-from .survey import Survey, chunks_of
-from .tokens import filled, rows_of, token_name
-from .tree import first_items, knows_lengths, named_children, reshapes
+from ..io.file_format import SKIPS
+from .display import Bar, Block, Line, Report, Table, counted, shortened
+from .tokens import rows_of, tokens_of
+from .tree import chunks_of, first_items, knows_lengths, named_children, private_copy
 
 _KNOWN_ROWS = 2_000_000  # where lengths are known without reading
 _READ_ROWS = 2_000
 _PADDED_ROWS = 2_000
+_PRINTED_COLUMNS = 100
+_BINS = 16
+
+
+class Lengths(Counter[int]):
+    """How many rows have each length."""
+
+    def add(self, lengths: Any) -> None:
+        values, counts = np.unique(np.asarray(lengths, np.int64), return_counts=True)
+        self.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+
+    @property
+    def sum(self) -> int:
+        return sum(length * count for length, count in self.items())
+
+    def quantile(self, share: float) -> int:
+        """The least length that `share` of the rows do not exceed."""
+        lengths = sorted(self)
+        return lengths[int(np.searchsorted(np.cumsum([self[length] for length in lengths]), share * self.total()))]
+
+    def histogram(self) -> list[tuple[range, int]]:
+        """Ranges that double, as lengths of text are spread; of equal width where they are close together."""
+        low, high = min(self), max(self)
+        if high >= 16 * max(low, _BINS):
+            edges = [low, *(2**power for power in range(max(low.bit_length(), 2), high.bit_length()))]
+        else:
+            edges = list(range(low, high + 1, -(-(high + 1 - low) // _BINS)))
+        counts = np.bincount(np.searchsorted(edges, list(self), "right") - 1, list(self.values()), len(edges))
+        return list(zip(map(range, edges, [*edges[1:], high + 1]), map(int, counts), strict=True))
+
+    def blocks(self, unit: str) -> Iterator[Block]:
+        if not self:
+            return
+        yield Line(
+            f"least {min(self):,}, median {self.quantile(0.5):,}, mean {self.sum / self.total():,.1f}, "
+            f"99th percentile {self.quantile(0.99):,}, most {max(self):,}"
+        )
+        bins = self.histogram()
+        tallest = max(count for _, count in bins)
+        rows: list[list[str | Bar]] = [
+            [f"{span[0]:,}" + f" to {span[-1]:,}" * (len(span) > 1), f"{count:,}", Bar(count / tallest)]
+            for span, count in bins
+        ]
+        yield Table([f">{unit}", ">rows", ""], rows)
+
+
+@dataclasses.dataclass
+class ColumnSurvey:
+    types: Counter[str] = dataclasses.field(default_factory=Counter)
+    lengths: Lengths = dataclasses.field(default_factory=Lengths)
+
+    def add(self, column: Column, dtype: Any) -> None:
+        if isinstance(column, list):
+            values = [value for value in column if value is not MISSING]
+            self.types.update(map(_type_name, values))
+            self.lengths.add([len(x) for x in values if isinstance(x, str | bytes | list) or is_sequence(x)])
+        elif isinstance(column, Ragged) or column.ndim > 1:
+            self.types[f"list of {dtype}"] += len(column)
+            self.lengths.add(column.lengths if isinstance(column, Ragged) else [column.shape[1]] * len(column))
+        else:
+            self.types[_type_name(to_values(values_of(column)[:1].astype(dtype))[0])] += len(column)
+
+    @property
+    def unit(self) -> str:
+        return "characters" if "str" in self.types else "bytes" if "bytes" in self.types else "values"
+
+
+def _type_name(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"list of {value.dtype}"
+    return "null" if value is None else type(value).__name__
+
+
+class Survey(Report):
+    def __init__(self) -> None:
+        self.rows = 0
+        self.columns: dict[str, ColumnSurvey] = {}
+
+    def add(self, columns: Columns) -> None:
+        self.rows += len(columns)
+        for name, column in columns.stored.items() if len(columns) else ():
+            self.columns.setdefault(name, ColumnSurvey()).add(column, columns.dtype(name))
+
+    def longest(self) -> str | None:
+        """The column that holds the most text or numbers."""
+        sized = [name for name, column in self.columns.items() if column.lengths]
+        return max(sized, key=lambda name: self.columns[name].lengths.sum, default=None)
+
+    def _blocks(self) -> Iterator[Block]:
+        rows = []
+        for name, column in list(self.columns.items())[:_PRINTED_COLUMNS]:
+            kinds = [kind + f" ({count:,})" * (len(column.types) > 1) for kind, count in column.types.most_common()]
+            sizes = [f"{column.lengths.quantile(share):,}" if column.lengths else "" for share in (0, 0.5, 1)]
+            rows.append([shortened(name, 40), ", ".join(kinds), f"{self.rows - column.types.total():,}", *sizes])
+        if rows:
+            yield Table(["column", "type", ">missing", ">shortest", ">median", ">longest"], rows)
+        if len(self.columns) > _PRINTED_COLUMNS:
+            yield Line(f"… and {len(self.columns) - _PRINTED_COLUMNS:,} more columns")
 
 
 class Documents(NamedTuple):
@@ -66,20 +167,19 @@ class Summary(Report):
 
 
 def summary(feed: Feed, cursor: Cursor) -> Summary:
-    node = feed.node
+    node = private_copy(feed.node)
     node.prepare()
     documents = {name: found for name, source in _sources(node) if (found := _documents(source, cursor.epoch))}
-    mixes = [step for step in node.walk() if isinstance(step, Mixed)]
-    phases = mixes[-1].schedule.phases if mixes else []
+    phases = [(), *(step.mixture for step in node.walk() if step.mixture)][-1]  # of the outermost mix
     mixture = [(first, {name: float(share) for name, share in shares.items()}) for first, shares in phases]
     return Summary(documents, mixture, *_padding(node, cursor.epoch))
 
 
 def _sources(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
     """For each input, the last step whose rows are still its documents, each once and on all ranks."""
-    mixed = any(isinstance(step, Mixed) for step in node.walk())
+    mixed = any(step.mixture for step in node.walk())
     repeated = (node.traits.endless or node.traits.epochs > 1) and node.child is not None
-    if not (node.children and (mixed or repeated or node.traits.tail or node.traits.shuffled or reshapes(node))):
+    if not (node.children and (mixed or repeated or node.traits.tail or node.traits.shuffled or reshaped(node))):
         yield name, node
     elif node.child is not None:
         yield from _sources(node.child, name)
@@ -95,43 +195,70 @@ def _sample(node: Indexed, most: int) -> Array:
     return np.sort(permute(np.arange(most), node.length, derive("summary")))
 
 
-def _read(node: Indexed, rows: Array, epoch: int) -> Iterator[Any]:
-    read, step = node.plan(rows, epoch), max(32 // node.traits.rows_per_item, 1)
-    return (read(start, min(start + step, len(rows))) for start in range(0, len(rows), step))
+def _some_rows(node: Node, most: int, epoch: int) -> Generator[Columns, None, None]:
+    """A random sample, or a stream's first rows."""
+    if not isinstance(node, Indexed):
+        yield from chunks_of(node, most, epoch)
+        return
+    node = node.resumed(None, epoch)
+    read, step = node.plan(rows := _sample(node, most), epoch), max(32 // node.traits.rows_per_item, 1)
+    yield from (read(start, min(start + step, len(rows))) for start in range(0, len(rows), step))
 
 
 def _documents(node: Node, epoch: int) -> Documents | None:
-    with contextlib.closing(first_items(node, Start(epoch), 1)) as first:
-        name = token_name(next(first, None))
-    if isinstance(node, Indexed) and name and all(map(knows_lengths, node.running())):
+    tokens = next((tokens_of(row, node) for row in list(first_items(node, Start(epoch), 1))), None)
+    if isinstance(node, Indexed) and tokens and knows_lengths(node):
         rows, lengths = _sample(node, _KNOWN_ROWS), Lengths()
-        lengths.add(node.lengths(rows, epoch, name))
-        return Documents(name, "tokens", lengths, len(rows) == node.length)
+        lengths.add(node.lengths(rows, epoch, tokens.name))
+        return Documents(tokens.name, "tokens", lengths, len(rows) == node.length)
     survey = Survey()
-    indexed = isinstance(node, Indexed)
-    for columns in _read(node, _sample(node, _READ_ROWS), epoch) if indexed else chunks_of(node, _READ_ROWS):  # type: ignore[arg-type]
+    for columns in _some_rows(node, _READ_ROWS, epoch):
         survey.add(columns)
-    if (column := name or survey.longest()) is None:
+    if (name := tokens.name if tokens else survey.longest()) is None:
         return None
     complete = survey.rows == node.length if isinstance(node, Indexed) else survey.rows < _READ_ROWS
-    return Documents(
-        column, "tokens" if name else survey.columns[column].unit, survey.columns[column].lengths, complete
-    )
+    return Documents(name, "tokens" if tokens else survey.columns[name].unit, survey.columns[name].lengths, complete)
 
 
 def _padding(node: Node, epoch: int) -> tuple[float | None, int]:
-    count = max(_PADDED_ROWS // node.traits.rows_per_item, 16)
-    if isinstance(node, Indexed):
-        node = node.resumed(None, epoch)
-        items: Any = (item for columns in _read(node, _sample(node, count), epoch) for item in columns.rows())
-    else:
-        items = first_items(node, Start(epoch), count)
     rows = positions = padding = 0
-    with contextlib.closing(items):
-        for row in (row for item in items for row in rows_of(item, node.traits.batched)):
-            if (name := token_name(row)) is None:
+    with contextlib.closing(_some_rows(node, max(_PADDED_ROWS // node.traits.rows_per_item, 16), epoch)) as chunks:
+        for row in (row for chunk in chunks for item in chunk.rows() for row in rows_of(item, node.traits.batched)):
+            if (tokens := tokens_of(row, node)) is None:
                 break
-            mask = filled(row)
-            rows, positions = rows + 1, positions + len(row[name])
-            padding += 0 if mask is None else int(np.count_nonzero(~mask))
+            rows, positions = rows + 1, positions + len(tokens.ids)
+            padding += int(np.count_nonzero(~tokens.filled()))
     return padding / positions if positions else None, rows
+
+
+def check_source(node: Node, text_column: str | None, fault: Callable[[str], None], warn: Callable[[str], None]) -> int:
+    """Read all of a source, call `fault` for each bad line or file, and return the number of good rows.
+
+    `warn` hears of what a reader repairs. With `text_column`, a row that holds no text there is bad too.
+    """
+    good, said = 0, ""
+
+    def listen(kind: str, message: str) -> None:
+        nonlocal said
+        if message != said:  # an overlong line is met once for each block of it
+            (fault if kind in SKIPS else warn)(said := message)
+
+    for part in node.partitions():
+        said = ""
+        try:
+            for columns in chunks_of(part.uncounted(listen, skip_faults=True)):
+                bad = list(_without_text(columns, text_column)) if text_column else []
+                good += len(columns) - len(bad)
+                for index, cause in bad:
+                    fault(f"{describe_row(columns, index)}: {cause}")
+        except DataError as error:
+            fault(str(error))
+    return good
+
+
+def _without_text(columns: Columns, name: str) -> Iterator[tuple[int, str]]:
+    for index, value in enumerate(to_values(columns[name]) if name in columns else [MISSING] * len(columns)):
+        if value is MISSING:
+            yield index, f"no column {name!r}"
+        elif not isinstance(value, str):
+            yield index, f"column {name!r} must hold text, found {_type_name(value)}"

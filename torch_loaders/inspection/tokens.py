@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,8 +11,10 @@ from ..core.batches import batch_to_rows
 from ..core.column import is_tensor
 from ..core.node import Node
 from ..core.ragged import Array
-from ..core.role import TOKENS
+from ..core.role import OTHER, TOKENS
+from ..core.roles import Roles
 from ..tokenize.stage import TokenizerStage
+from ..transforms.tokens.groups import has_boundaries
 
 
 def rows_of(item: Any, batched: bool) -> list[Any]:
@@ -34,32 +36,41 @@ def as_ids(value: Any) -> Array | None:
     return value if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iu" else None
 
 
-def token_name(row: Any) -> str | None:
-    """`input_ids`, else the first column that holds a sequence of integers."""
-    names = sorted(row, key=lambda name: name != TOKENS) if isinstance(row, Mapping) else []
-    return next((name for name in names if as_ids(row[name]) is not None), None)
+class Tokens(NamedTuple):
+    """A row's main tokens. `beside` holds the columns that have a role for them, by name, with its kind."""
+
+    name: str
+    ids: Array
+    beside: dict[str, tuple[str, Array]]
+
+    def masks(self, kind: str) -> list[Array]:
+        return [values != 0 for each, values in self.beside.values() if each == kind and len(values) == len(self.ids)]
+
+    def filled(self) -> Array:
+        """For each token, whether it is no padding."""
+        masks = [self.beside["segment_ids"][1] != 0] if has_boundaries(self.beside) else self.masks("attention_mask")
+        return masks[0] if masks and len(masks[0]) == len(self.ids) else np.ones(len(self.ids), bool)
 
 
-def tokens_of(row: Any) -> Array | None:
-    return None if (name := token_name(row)) is None else as_ids(row[name])
-
-
-def filled(row: Any) -> Array | None:
-    """For each token of a row that may be padded, whether it is no padding."""
-    if not isinstance(row, Mapping):
+def tokens_of(row: Any, node: Node) -> Tokens | None:
+    """By the roles that steps and names give, else the first sequence of integers. Reads no other row of `node`."""
+    named = row.items() if isinstance(row, Mapping) else ()
+    found = {name: ids for name, value in named if isinstance(name, str) and (ids := as_ids(value)) is not None}
+    roles = {name: role for name in found if (role := Roles(node).of(name, guess=False))}
+    if not found:
         return None
-    mask = as_ids(row.get("segment_ids") if "position_ids" in row else None)
-    mask = as_ids(row.get("attention_mask")) if mask is None else mask
-    return None if mask is None else mask != 0
+    main = min(found, key=lambda name: (name != TOKENS, roles.get(name, OTHER).kind != "tokens", name in roles))
+    beside = [name for name, role in roles.items() if name != main and (role.group in ("", main) or name == "labels")]
+    return Tokens(main, found[main], {name: (roles[name].kind, found[name]) for name in beside})
 
 
-def tokenizers_in(node: Node) -> list[TokenizerStage]:
-    return [stage for step in node.walk() if isinstance(stage := getattr(step, "stage", None), TokenizerStage)]
+def decoders_in(node: Node) -> list[TokenizerStage]:
+    return [decoder for step in node.walk() if (decoder := step.decoder())]
 
 
-def tokenizer_of(node: Node) -> TokenizerStage | None:
+def decoder_of(node: Node) -> TokenizerStage | None:
     """The tokenizer upstream, unless there are several that may disagree."""
-    stages = tokenizers_in(node)
+    stages = decoders_in(node)
     return stages[-1] if len({stage.tokenizer.name for stage in stages}) == 1 else None
 
 

@@ -1,4 +1,4 @@
-"""Reading a tree of nodes, and making changed copies of it, apart from any pipe's position."""
+"""Reading a tree of nodes apart from any pipe's position and counts."""
 
 from __future__ import annotations
 
@@ -7,36 +7,34 @@ from collections.abc import Callable, Generator, Iterator
 from itertools import islice
 from typing import Any
 
+from ..core.columns import Columns
+from ..core.counts import Listener
 from ..core.indexed import Indexed
-from ..core.mapped import Mapped
+from ..core.mapped import as_stream
 from ..core.node import Node
-from ..core.role import TOKENS
 from ..core.state.feed import Feed, Start, in_turn
-from ..core.stream import Lane
-from ..transforms.mix.indexed import Mixed
-from ..transforms.tokens.crop import Crop
-from ..transforms.tokens.packed_rows import Packed
-from ..transforms.tokens.pad import Pad
+from ..core.stream import Context, Lane
 
 
-def reshapes(node: Node) -> bool:
-    """Whether some step up to `node` joins, cuts or pads rows."""
-    return node.traits.batched or any(
-        isinstance(step, Packed) or isinstance(getattr(step, "stage", None), Crop | Pad) for step in node.walk()
-    )
+def private_copy(node: Any, listener: Listener = lambda kind, message: None, may_prepare: bool = True) -> Any:
+    """The same rows from a tree that adds nothing to the pipe's counts.
+
+    It shares caches and plans with `node`. Without `may_prepare` it shares only those that are there already.
+    """
+    shared = may_prepare or node.is_prepared
+    if not (shared and node.stores_rows):
+        node = node.with_children(lambda child: private_copy(child, listener, may_prepare)).uncounted(listener)
+    return node if shared else node.replaced()
 
 
 def knows_lengths(node: Node) -> bool:
-    """Whether this step tells its rows' lengths without reading the rows."""
-    if isinstance(node, Mapped):
-        return node.stage.source_of(TOKENS) is not None
-    return isinstance(node, Indexed) and type(node).lengths is not Indexed.lengths
+    """Whether the lengths of its rows can be had without reading the rows."""
+    return all(isinstance(step, Indexed) and step.stores_lengths for step in node.running())
 
 
-def named_children(node: Node) -> list[tuple[str, Node]]:
+def named_children(node: Node) -> Iterator[tuple[str, Node]]:
     """The inputs of a step that has several: a mix's by name, others by number."""
-    names = node.names if isinstance(node, Mixed) else map(str, range(len(node.children)))
-    return list(zip(names, node.children, strict=True))
+    return zip(node.input_names or map(str, range(len(node.children))), node.children, strict=True)
 
 
 def outline(node: Node, children: Callable[[Node], bool] = lambda _: True) -> Iterator[tuple[str, Node]]:
@@ -61,3 +59,14 @@ def first_items(node: Node, start: Start, count: int | None) -> Generator[Any, N
     lanes = len((start.position or {}).get("lanes", [None]))
     with contextlib.closing(in_turn([Feed(node).open(start, Lane(lane, lanes)) for lane in range(lanes)])) as pairs:
         yield from (item for item, _ in islice(pairs, count))
+
+
+def chunks_of(node: Node, most: int | None = None, epoch: int = 0) -> Generator[Columns, None, None]:
+    """All rows, or the first `most`, with their origins."""
+    chunks: Any = as_stream(node).read(Context(epoch))
+    with contextlib.closing(chunks):
+        for chunk in chunks:
+            columns = chunk.columns if most is None else chunk.columns.slice(0, most)
+            yield columns
+            if most is not None and not (most := most - len(columns)):
+                return

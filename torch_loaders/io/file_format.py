@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..core.columns import Columns
-from ..core.counts import Counts
+from ..core.counts import Counts, Listener
 from ..core.errors import DataError, check_choice
 from ..core.node import Recipe
 from ..core.ragged import Array
@@ -15,8 +15,9 @@ from .source_file import SourceFile
 
 logger = logging.getLogger("torch_loaders")
 
-
 _LOGGED_IN_FULL = 10
+SKIPS = ("skipped_rows", "damaged_files")
+"""The kinds of count that mean lost rows. The others are repairs."""
 
 
 class Block(NamedTuple):
@@ -29,6 +30,8 @@ class FileFormat(Recipe):
     """Reads one file. It counts what it skips or repairs: a line once, however often it is read."""
 
     name: str  # the public function, such as "read_jsonl"
+    listener: Listener | None = None  # if set, it is told what would otherwise be counted and logged
+    row_is_file = False
 
     def read(self, file: SourceFile, mark: Any = None) -> Iterator[Block]:
         """The file's rows from `mark` on, in blocks of about a megabyte. Called from several threads at once."""
@@ -43,23 +46,25 @@ class FileFormat(Recipe):
         self.on_error = on_error
         self.counts = Counts()
 
-    def note(self, kind: str, path: str, line: int, message: str) -> None:
-        if self.counts.add(kind, place=(path, line)):
+    def note(self, kind: str, path: str, line: int, message: str, action: str = "") -> None:
+        if self.listener:
+            self.listener(kind, message)
+        elif self.counts.add(kind, place=(path, line)):
             count = self.counts[kind]
             if count <= _LOGGED_IN_FULL or count & (count - 1) == 0:
-                logger.warning("%s (%s: %d so far)", message, kind, count)
+                logger.warning("%s%s (%s: %d so far)", action, message, kind, count)
 
     def bad_row(self, path: str, line: int, cause: str) -> None:
         """Raise, or count the row as skipped."""
         if self.on_error == "raise":
             raise DataError(f"{path}, line {line}: {cause}")
-        self.note("skipped_rows", path, line, f"skipped {path}, line {line}: {cause}")
+        self.note("skipped_rows", path, line, f"{path}, line {line}: {cause}", "skipped ")
 
     def bad_file(self, path: str, cause: str, where: str = "") -> None:
         """Raise, or count the rest of the file as skipped."""
         if self.on_error == "raise":
             raise DataError(f"{path}{where}: {cause}")
-        self.note("damaged_files", path, 0, f"skipped the rest of {path}{where}: {cause}")
+        self.note("damaged_files", path, 0, f"{path}{where}: {cause}", "skipped the rest of ")
 
 
 def check_columns(columns: Any, name: str = "columns") -> list[str] | None:

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from ..core.columns import Columns
-from ..core.counts import Counts
+from ..core.counts import Counts, Listener
 from ..core.indexed import Indexed, Span
 from ..core.node import Node, lazy
 from ..core.permutation import derive
@@ -24,6 +24,8 @@ from ..io.source_file import SourceFile
 
 class FileSource(Node):
     """A source that reads files. A pass and its workers keep one list of them, whatever the folder holds by then."""
+
+    prepared_in = "listed"
 
     def __init__(self, paths: PathsLike, storage_options: dict[str, Any] | None = None) -> None:
         self.paths, self.storage_options = check_paths(paths), storage_options
@@ -91,6 +93,13 @@ class FileStream(FileSource, Stream, stored_as="FileStream"):
 
     def counters(self) -> Sequence[Counts]:
         return [self.format.counts]
+
+    def uncounted(self, listener: Listener, skip_faults: bool = False) -> Self:
+        on_error = "skip" if skip_faults else self.format.on_error
+        return self.replaced(format=self.format.replaced(listener=listener, on_error=on_error))
+
+    def first_row_bytes(self) -> int:
+        return sum(file.size for file in self.files[:4]) if self.format.row_is_file else 0
 
     def _options(self) -> str:
         return "".join(f", {name}={value!r}" for name, value in self.format.options().items())

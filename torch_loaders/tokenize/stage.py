@@ -61,6 +61,9 @@ class TokenizerStage(Stage):
     def eos_id(self) -> int | None:
         return self.tokenizer.definition().eos_id
 
+    def decoder(self) -> TokenizerStage:
+        return self
+
     def decode(self, ids: Any) -> str:
         return decode(self.tokenizer, ids)
 

@@ -53,6 +53,7 @@ class Apply(WithFunction, stored_as="Apply"):
     """The function's own state cannot be saved, so a resume runs it again from the start and drops what was seen."""
 
     step = "apply"
+    makes_rows = True
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
         last_read: tuple[Origin, int] | None = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from ..core.columns import ITEM, Columns, Reader
 from ..core.counts import Counts
 from ..core.errors import RowError, UserFailure, check_callable, check_choice, check_int
 from ..core.fillers import fillers_of, without_loss
-from ..core.indexed import Indexed, Span
+from ..core.indexed import Indexed, Link
 from ..core.mapped import describe_row, raise_at, with_stage
 from ..core.node import Node, lazy
 from ..core.ragged import Array, Ragged, offsets_of, spread
@@ -152,7 +152,16 @@ class _Batched(Node):
     def __init__(self, child: Any, size: int, drop_last: bool, pad: Padding | None) -> None:
         self.child, self.size, self.drop_last, self.pad = child, size, drop_last, pad
         self.counts = Counts()
+        self.rows_in_batch, self.drops_short_batch = size, drop_last
+        self.reshapes = ("joined", "padded") if pad else ("joined",)
         self.traits = child.traits.but(batched=True, rows_per_item=child.traits.rows_per_item * size)
+
+    def over(self, *children: Any) -> Self:
+        return self.replaced(child=children[0], pad=self.pad and self.pad.replaced(node=children[0]))
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.collate is not None
 
     def spec(self) -> str:
         options = ", drop_last=True" * self.drop_last + ", pad='longest'" * bool(self.pad)
@@ -234,11 +243,12 @@ class Batch(_Batched, Indexed, stored_as="Batch"):
         sizes = self.child.row_bytes(spread(rows * self.size, counts), epoch)
         return None if sizes is None else np.add.reduceat(sizes, offsets_of(counts)[:-1])
 
-    def members(self, row: int) -> range:
-        return range(row * self.size, min((row + 1) * self.size, self.child.length))
+    def links(self, row: int, epoch: int) -> list[Link]:
+        members = range(row * self.size, min((row + 1) * self.size, self.child.length))
+        return [Link(self.child, member, epoch, slot=slot) for slot, member in enumerate(members)]
 
-    def trace(self, row: int, epoch: int) -> list[Span]:
-        return [span for member in self.members(row) for span in self.child.trace(member, epoch)]
+    def for_counting(self) -> Self:
+        return self.replaced(collate=None, pad=None)
 
     def resumed(self, position: Any, epoch: int) -> Indexed:
         return self.replaced(child=self.child.resumed(position, epoch))

@@ -61,6 +61,7 @@ class Filter(_Expanded, stored_as="Filter"):
 
 class FlatMap(_Expanded, stored_as="FlatMap"):
     step = "flat_map"
+    makes_rows = True
 
     def _made(self, rows: list[Any]) -> Iterator[tuple[Any, int, int]]:
         """Each new row, the index of the row that gave it, and its number among those. A generator is not drained."""
@@ -86,6 +87,7 @@ class FlatMap(_Expanded, stored_as="FlatMap"):
 class Unbatch(FlatMap, stored_as="Unbatch"):
     step = "unbatch"
     declared = Node.declared
+    reshapes = ("cut",)
 
     def __init__(self, child: Node, rows_of: Callable[[Any], list[Any]] = batch_to_rows) -> None:
         super().__init__(child, rows_of)

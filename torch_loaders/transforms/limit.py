@@ -28,9 +28,10 @@ def _subset(traits: Traits) -> Traits:
 
 class Take(View, stored_as="Take"):
     child: Indexed
+    keeps_items = True
 
     def __init__(self, child: Indexed, count: int) -> None:
-        self.child, self.count = child, count
+        self.child, self.count, self.item_limit = child, count, count
         self.traits = _subset(child.traits).but(endless=False)
 
     def spec(self) -> str:
@@ -52,6 +53,9 @@ class Take(View, stored_as="Take"):
         count = min(count, self.resumed(position, epoch).length)
         return {"taken": taken + count, "of": self.child.advance(inner, count, epoch)}
 
+    def child_position(self, position: Any, epoch: int) -> Any:
+        return position["of"]
+
     def resume_signature(self) -> list[Any]:
         return [*self.child.resume_signature(), "take"]  # without the count: a run may be extended
 
@@ -61,6 +65,8 @@ def _unpack(position: Any) -> tuple[int, Any]:
 
 
 class Skip(Remainder, stored_as="Skip"):
+    keeps_items = True
+
     def __init__(self, child: Indexed, count: int) -> None:
         super().__init__(child, count)
         self.traits = _subset(child.traits)
@@ -83,9 +89,10 @@ class StreamRange(Stream, stored_as="StreamRange"):
 
     child: Stream
     column_names = names_of_children
+    keeps_items = True
 
     def __init__(self, child: Any, start: int, stop: int | None) -> None:
-        self.child, self.start, self.stop = child, start, stop
+        self.child, self.start, self.stop, self.rows_before_first = child, start, stop, start
         self.traits = _subset(child.traits).but(endless=child.traits.endless and stop is None)
 
     def spec(self) -> str:

@@ -75,6 +75,7 @@ def generators(keys: Array) -> Iterator[np.random.Generator]:
 
 class Map(Stage):
     step = "map"
+    runs_user_code = True
     sees_batches = True
     rows_at_once = ROWS_AT_ONCE
 
@@ -163,6 +164,8 @@ def _as_argument(columns: Columns, name: str) -> Any:
 
 class Convert(Map):
     """A delivery step's conversion, once another transform has followed it."""
+
+    runs_user_code = False
 
     def __init__(self, fn: Callable[[Any], Any], name: str, on_device: bool) -> None:
         super().__init__(fn)

@@ -36,6 +36,8 @@ def _empty() -> DataError:
 
 
 class _Repeated(Node):
+    keeps_items = True
+
     def __init__(self, child: Any, times: int | None) -> None:
         self.child, self.times = child, times
         self.traits = child.traits.but(endless=times is None, epochs=child.traits.epochs * (times or 1))
@@ -97,6 +99,9 @@ class Repeat(_Repeated, View, stored_as="Repeat"):
             laps, count = divmod(count - left, self.child.length)
             lap, inner = lap + 1 + laps, None
         return {"lap": lap, "of": self.child.advance(inner, count, self.epoch_of(lap, epoch))}
+
+    def child_position(self, position: Any, epoch: int) -> None:
+        return None  # it has been read once for each lap
 
     def make_tape(self, epoch: int, names: Sequence[str]) -> Tape:
         return _RepeatedTape(self, epoch, names)

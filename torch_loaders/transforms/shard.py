@@ -14,7 +14,7 @@ from ..core.columns import ITEM, Columns, Reader
 from ..core.counts import Counts
 from ..core.errors import DataError, check_choice, check_int
 from ..core.fillers import without_loss
-from ..core.indexed import Indexed, Route, View
+from ..core.indexed import Indexed, Link, Route, View
 from ..core.node import Node
 from ..core.ragged import Array
 from ..core.roles import Roles
@@ -79,6 +79,9 @@ class Sharded(Node):
         """The process group may start after the pipe is built, or measured."""
         node = super().current(relist)
         return node if self.given or self.found == (lane := _lane_of(Topology.current())) else node.replaced(found=lane)
+
+    def shard_lane(self) -> Lane:
+        return self.lane
 
     def counters(self) -> Sequence[Counts]:
         return [self.counts]
@@ -159,6 +162,10 @@ class Shard(Sharded, View, stored_as="Shard"):
         ]
         return [route for route in routes if len(route.rows)]
 
+    def links(self, row: int, epoch: int) -> list[Link]:
+        filler = bool(self._global_rows(np.array(row)) >= self.child.length)
+        return [link._replace(filler=filler) for link in super().links(row, epoch)]
+
     def plan(self, rows: Array, epoch: int) -> Reader:
         read = super().plan(rows, epoch)
         if self.tail == "drop" and not self.traits.endless:
@@ -238,10 +245,10 @@ class FileShard(Sharded, Stream, stored_as="FileShard"):
             yield chunk
 
 
-def on_lane(node: Any, lane: Lane | None, override: bool = False) -> Any:
+def on_lane(node: Any, lane: Lane, override: bool = False) -> Any:
     """The tree in which each bare `shard()`, or with `override` every one, takes `lane`."""
     if isinstance(node, Sharded):
-        return node.replaced(given=lane) if override or not node.given else node
+        return node.replaced(given=lane) if not node.given or (override and node.given != lane) else node
     return node.with_children(lambda child: on_lane(child, lane, override)) if node.traits.tail else node
 
 

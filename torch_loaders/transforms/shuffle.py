@@ -19,11 +19,11 @@ from ..core.permutation import derive, hash_rows, permute
 from ..core.ragged import Array, offsets_of
 from ..core.stream import Chunk, Context, Stream, in_multiples
 from ..core.tape import BlockTape, Tape
-from .fetch_ahead import announce_windows
 from .rules import unsharded
 
 DEFAULT_BUFFER = 10_000
 _BLOCKS_IN_WINDOW = 16
+_SAMPLES_IN_BLOCK = 33
 
 
 def shuffle(node: Node, seed: int, buffer: int | None, window: int | None) -> Node:
@@ -74,6 +74,9 @@ class Shuffle(Shuffled, Routed, stored_as="Shuffle"):
 
     def routes(self, rows: Array, epoch: int) -> list[Route]:
         return [Route(self.child, epoch, permute(rows, self.length, derive("shuffle", *self.draw(epoch))))]
+
+    def child_position(self, position: Any, epoch: int) -> Any:
+        return self.child.advance(None, position["rows"], epoch)  # exact at the end of each window
 
     def total_tokens(self, names: Sequence[str]) -> int:
         return self.child.total_tokens(names)
@@ -134,16 +137,13 @@ class WindowShuffle(Shuffle, stored_as="WindowShuffle"):
         return self._announcing(super().plan_spans(rows, starts, stops, epoch, names), rows, epoch)
 
     def _announcing(self, read: Reader, rows: Array, epoch: int) -> Reader:
-        """Tell a source in a bucket which blocks come next, so that it can fetch them ahead."""
-        if len(rows):
-            announce_windows(
-                self.child,
-                int(rows.max()),
-                self.window,
-                self.block,
-                lambda blocks: self._source_blocks(blocks, epoch),
-                epoch,
-            )
+        """Plan, and never read, a sample of this window and the next, so that a source in a bucket fetches them."""
+        if len(rows) and any(node.fetches_ahead for node in self.child.walk()):
+            first = int(rows.max()) // self.window * self.window
+            blocks = np.arange(first // self.block, -(-min(first + 2 * self.window, self.length) // self.block))
+            inside = np.arange(_SAMPLES_IN_BLOCK) * (self.block - 1) // (_SAMPLES_IN_BLOCK - 1)
+            sample = self._source_blocks(blocks, epoch)[:, None] * self.block + inside
+            self.child.plan(np.minimum(sample, self.length - 1).ravel(), epoch)
         return read
 
     def make_tape(self, epoch: int, names: Sequence[str]) -> Tape:
@@ -167,7 +167,7 @@ class BufferShuffle(Shuffled, Stream, stored_as="BufferShuffle"):
 
     def __init__(self, child: Stream, seed: int, buffer: int) -> None:
         super().__init__(child, seed)
-        self.buffer = buffer
+        self.buffer = self.rows_before_first = buffer
 
     def spec(self) -> str:
         return f"shuffle(seed={self.seed}, buffer={self.buffer})"
@@ -206,6 +206,10 @@ class Reorder(Routed, stored_as="Reorder"):
 
     def spec(self) -> str:
         return "reorder(...)"
+
+    @property
+    def runs_user_code(self) -> bool:
+        return callable(self.indices)
 
     @lazy
     def _orders(self) -> dict[int, Array]:

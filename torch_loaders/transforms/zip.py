@@ -7,7 +7,7 @@ from typing import Any
 
 from ..core.columns import ITEM, Columns, Reader
 from ..core.errors import DataError
-from ..core.indexed import Indexed, Span
+from ..core.indexed import Indexed, Link
 from ..core.mapped import as_stream
 from ..core.node import Combined, Node
 from ..core.ragged import Array
@@ -74,8 +74,8 @@ class Zip(_Zipped, Indexed, stored_as="Zip"):
         readers = [node.plan(rows, epoch) for node in self.inputs]
         return lambda start, stop: side_by_side([read(start, stop) for read in readers])
 
-    def trace(self, row: int, epoch: int) -> list[Span]:
-        return [span for node in self.inputs for span in node.trace(row, epoch)]
+    def links(self, row: int, epoch: int) -> list[Link]:
+        return [Link(node, row, epoch, source=str(number)) for number, node in enumerate(self.inputs)]
 
 
 class StreamZip(_Zipped, Stream, stored_as="StreamZip"):

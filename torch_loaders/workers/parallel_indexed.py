@@ -23,6 +23,8 @@ from .pool import Pool
 class ParallelMapped(Mapped):
     """The readers that `plan` gives out own the pool. A pass always holds one, so the pool ends with the pass."""
 
+    runs_child_in_workers = True
+
     def __init__(self, child: Node, stage: Stage, workers: Workers) -> None:
         super().__init__(child, stage)
         self.workers = workers

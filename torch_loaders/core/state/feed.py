@@ -32,6 +32,8 @@ class Feed(Recipe):
 
     inner: Feed | None = None
     checks_shard = False  # it knows whether the rows must be sharded, so the pipe need not warn
+    convert: Any = None  # the function that this step applies to each item, if that is all it does
+    on_device = False  # `convert` moves arrays to an accelerator
 
     def __init__(self, node: Node) -> None:
         self.node = node

@@ -18,6 +18,8 @@ from .file import Hdf5File
 
 
 class Hdf5Source(FileSource, Indexed, stored_as="Hdf5Source"):
+    stores_lengths = True
+
     def __init__(self, paths: PathsLike, columns: Any = None, storage_options: dict[str, Any] | None = None) -> None:
         super().__init__(paths, storage_options)
         self.columns = check_columns(columns)

@@ -20,6 +20,7 @@ from .files import MegatronFiles
 
 class Megatron(FileSource, Indexed, stored_as="Megatron"):
     traits = Traits(sized=True)
+    stores_lengths = stores_tape = True
 
     def __init__(self, prefix: str, by: str) -> None:
         super().__init__([f"{prefix}.idx", f"{prefix}.bin"])

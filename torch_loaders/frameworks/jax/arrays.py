@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -59,6 +60,7 @@ def to_default_device(array: Array) -> Any:
     return _through_jit(array) if array.nbytes < _SMALL_BYTES else jax.device_put(array)
 
 
+@functools.lru_cache(maxsize=1024)
 def placer(sharding: Any, shape: tuple[int, ...], name: str) -> Callable[[Array], Any]:
     """What starts the transfer of this process's rows, of `shape`, and returns the whole array."""
     if sharding is None:

@@ -19,23 +19,14 @@ from ...core.roles import Roles
 from ...core.state.feed import Feed, Items, Start
 from ...core.state.shared_position import spawning
 from ...core.stream import Lane
-from ...transforms.batch import Batch, StreamBatch
-from ...transforms.limit import Skip, StreamRange, Take
 from ...transforms.map import Map, name_of
-from ...transforms.repeat import Repeat, StreamRepeat
 from ...transforms.shard import on_lane
 from ...workers.info import current_worker
 from ..arrays import map_arrays
-from .arrays import (
-    is_numeric,
-    narrowed,
-    on_host,
-    placer,
-)
+from .arrays import is_numeric, narrowed, on_host, placer
 from .layout import check_shard, required_lane
 
 _IN_WORKER = "to_jax() cannot run in a DataLoader's workers: use pipe.prefetch(processes=True).to_jax()"
-_MOST_SHAPES = 1024
 
 
 def to_jax(feed: Feed, sharding: Any = None) -> Feed:
@@ -72,11 +63,7 @@ class ToJax(Feed):
     def __init__(self, inner: Feed, sharding: Any, lane: Lane | None) -> None:
         self.inner, self.node, self.sharding, self.lane = inner, inner.node, sharding, lane
         self.checks_shard = lane is not None and jax.process_count() > 1
-        self._check()
-
-    def _check(self) -> None:
-        if self.lane:
-            check_shard(self.node, self.lane)
+        check_shard(self.node, lane)
 
     def label(self) -> str:
         own = "to_jax()" if self.sharding is None else "to_jax(sharding)"
@@ -94,16 +81,16 @@ class ToJax(Feed):
             if isinstance(node, Mapped | MappedStream) and type(node.stage) is Map:
                 inner = attributes["inner"].over(node.child)
                 return super().replaced(inner=inner, node=node.child, maps=(*self.maps, node.stage.fn))
-            if self.maps and not isinstance(node, Take | Skip | StreamRange | Repeat | StreamRepeat):
+            if self.maps and not node.keeps_items:
                 raise ValueError(f"{node.label()} cannot follow to_jax().map(): move it before to_jax()")
         clone = super().replaced(**attributes)
-        clone._check()
+        check_shard(clone.node, self.lane)
         return clone
 
     def open(self, start: Start, lane: Lane) -> Items:
         if current_worker():
             raise ValueError(_IN_WORKER)
-        self._check()
+        check_shard(self.node, self.lane)
         return self._one_ahead(self.inner.open(start, lane), start, lane)
 
     def _one_ahead(self, items: Items, start: Start, lane: Lane) -> Items:
@@ -146,26 +133,19 @@ class ToJax(Feed):
         return item
 
     @lazy
-    def _full_size(self) -> int | None:
-        """The batch size, if a short batch is to be filled up with masked rows."""
+    def _full_size(self) -> int:
+        """The batch size, if a short batch is to be filled up with masked rows; else 0."""
         node = self.node
-        while node is not None and not isinstance(node, Batch | StreamBatch):
+        while node.child and not node.rows_in_batch:
             node = node.child
-        return node.size if node is not None and self.node.traits.tail == "mask" else None
-
-    @lazy
-    def _placers(self) -> dict[Any, Any]:
-        return {}
+        return node.rows_in_batch if self.node.traits.tail == "mask" else 0
 
     def _put(self, column: Any, value: Any) -> Any:
         array = on_host(value)
         if not is_numeric(array):
             return value
         name = "the item" if column is None else f"column {column!r}"
-        if (place := self._placers.get((column, array.shape))) is None:
-            if len(self._placers) >= _MOST_SHAPES:
-                self._placers.clear()
-            place = self._placers[column, array.shape] = placer(self._sharding_of(column, name), array.shape, name)
+        place = placer(self._sharding_of(column, name), array.shape, name)
         # JAX may keep the very buffer, and a user's function may fill its own again.
         return place(narrowed(array, name, copy=self.node.traits.user_code))
 

@@ -8,13 +8,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ...core.mapped import Mapped, MappedStream
 from ...core.node import Node
 from ...core.stream import Lane
 from ...distributed.topology import Topology
-from ...transforms.batch import Batch, StreamBatch
-from ...transforms.shard import Sharded, shards_of
-from ...transforms.tokens.bucket import Bucket, StreamBucket
+from ...transforms.shard import shards_of
 
 
 class Layout(NamedTuple):
@@ -72,8 +69,10 @@ def required_lane(shardings: Iterable[Any]) -> Lane | None:
     return next(iter(lanes), None)
 
 
-def check_shard(node: Node, lane: Lane) -> None:
+def check_shard(node: Node, lane: Lane | None) -> None:
     """Refuse a pipe that would fill the global array with repeated rows, or leave rows out of it."""
+    if lane is None:
+        return
     shards = shards_of(node)
     if not shards and lane.total > 1:
         raise ValueError(
@@ -99,21 +98,20 @@ def _check_same_shapes(node: Node) -> None:
     """Processes build a global array without a word to each other, so only the pipe can keep them in step."""
     if node.traits.tail == "uneven" and not node.traits.endless:
         raise ValueError('with tail="uneven" one process would wait for the others for ever: use "drop" or "mask"')
-    mapped = sharded = False  # further downstream
+    evened = sharded = False  # a step further downstream may give all batches one shape, or deals them out
     while node is not None:
-        batch = node if isinstance(node, Batch | StreamBatch) else None
-        if not mapped and ((batch and batch.pad) or isinstance(node, Bucket | StreamBucket)):
+        if not evened and node.traits.batched and {"joined", "padded"} <= set(node.reshapes):
             raise ValueError(
                 f"after {node.label()} the processes' batches differ in shape, so they make no global array: "
                 "use pad(length) or pack(length), then batch(size)"
             )
-        if batch and sharded and not (batch.drop_last or batch.traits.endless or mapped):
+        if node.rows_in_batch and sharded and not (node.drops_short_batch or node.traits.endless or evened):
             raise ValueError(
-                f"after {batch.label()}.shard() one process alone would get the short last batch: "
+                f"after {node.label()}.shard() one process alone would get the short last batch: "
                 "put shard() before batch(), or pass drop_last=True"
             )
-        if batch:
+        if node.rows_in_batch:
             return
-        mapped = mapped or isinstance(node, Mapped | MappedStream)
-        sharded = sharded or (isinstance(node, Sharded) and node.tail != "mask")
+        evened = evened or node.runs_user_code or bool(node.reshapes)
+        sharded = sharded or bool(node.shard_lane() and node.traits.tail != "mask")
         node = node.child

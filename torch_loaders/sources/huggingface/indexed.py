@@ -23,6 +23,8 @@ _SAMPLED_ROWS = 64
 
 
 class HuggingFaceRows(Indexed, stored_as="HuggingFaceRows"):
+    stores_lengths = True
+
     def __init__(self, dataset: Any) -> None:
         self.dataset = copy.copy(dataset)  # set_format() and set_transform() change a dataset in place
         form = dataset.format

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...core.columns import Columns, Reader
 from ...core.errors import DataError, StateError, check_int
-from ...core.indexed import ENDLESS, Indexed, Route, Routed
+from ...core.indexed import ENDLESS, Indexed, Link, Route, Routed
 from ...core.node import Combined, Node, lazy
 from ...core.permutation import derive, hash_rows
 from ...core.ragged import Array
@@ -59,6 +59,7 @@ class Mixed(Combined):
 
     def __init__(self, inputs: Mapping[str, Node], schedule: Schedule) -> None:
         self.names, self.schedule, self.seed = sorted(inputs), schedule, schedule.seed
+        self.input_names, self.mixture = self.names, schedule.phases
         super().__init__([inputs[name] for name in self.names])
         self.sources: dict[str, Any] = {name: _endless(node) for name, node in inputs.items()}
         self.traits = self.traits.but(endless=True, sources=sum(node.traits.sources for node in self.inputs))
@@ -82,6 +83,7 @@ class Mix(Mixed, Routed, stored_as="Mix"):
     """A position holds each source's own, with its signature: so sources may come, go and return between runs."""
 
     inputs: tuple[Indexed, ...]
+    passes_positions = True
     start = 0  # once resumed: the row of the whole mix at which this node begins
 
     @property
@@ -108,9 +110,9 @@ class Mix(Mixed, Routed, stored_as="Mix"):
     def routes(self, rows: Array, epoch: int) -> list[Route]:
         return [route for _, route in self._named_routes(rows, epoch)]
 
-    def source_of(self, row: int) -> str:
-        """The name of the source that owns `row`."""
-        return self._named_routes(np.array([row]), 0)[0][0]
+    def links(self, row: int, epoch: int) -> list[Link]:
+        ((name, route),) = self._named_routes(np.array([row]), epoch)
+        return [Link(route.node, int(route.rows[0]), epoch, source=name)]
 
     def plan(self, rows: Array, epoch: int) -> Reader:
         read = super().plan(rows, epoch)

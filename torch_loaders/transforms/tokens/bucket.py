@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from ...core.columns import Columns, Reader
 from ...core.errors import RowError, check_int
-from ...core.indexed import Indexed, Span
+from ...core.indexed import Indexed, Link
 from ...core.mapped import describe_row, raise_at
 from ...core.node import Node, lazy
 from ...core.ragged import Array, Ragged
 from ...core.role import SUPERVISION, TOKENS, Role
 from ...core.stream import Chunk, Context, Stream
 from ..batch import make_batches
-from .by_length import all_lengths, plannable, runs_of
+from .by_length import STREAM_RUN, all_lengths, plannable, runs_of
 from .groups import sequence_names
 from .pad import Padding
 
@@ -48,9 +48,14 @@ def plan_buckets(lengths: Array, max_tokens: int) -> Ragged:
 
 
 class _Bucketed(Node):
+    reshapes = ("joined", "padded")
+
     def __init__(self, child: Any, max_tokens: int, columns: Any) -> None:
         self.child, self.max_tokens, self.padding = child, max_tokens, Padding(child, columns)
         self.traits = child.traits.but(batched=True, sized=False, rows_per_item=max(max_tokens // _TYPICAL_LENGTH, 1))
+
+    def over(self, *children: Any) -> Self:
+        return self.replaced(child=children[0], padding=self.padding.replaced(node=children[0]))
 
     def spec(self) -> str:
         return f"bucket({self.max_tokens})"
@@ -80,6 +85,7 @@ class _Bucketed(Node):
 
 class Bucket(_Bucketed, Indexed, stored_as="Bucket"):
     child: Indexed
+    prepared_in = "batches"
 
     @lazy
     def batches(self) -> Ragged:
@@ -98,12 +104,9 @@ class Bucket(_Bucketed, Indexed, stored_as="Bucket"):
     def length(self) -> int:
         return len(self.batches)
 
-    def members(self, row: int) -> list[int]:
-        """The child's rows that make up batch `row`."""
-        return self.batches.slice(row, row + 1).values.tolist()
-
-    def trace(self, row: int, epoch: int) -> list[Span]:
-        return [span for member in self.members(row) for span in self.child.trace(member, epoch)]
+    def links(self, row: int, epoch: int) -> list[Link]:
+        members = self.batches.slice(row, row + 1).values.tolist()
+        return [Link(self.child, member, epoch, slot=slot) for slot, member in enumerate(members)]
 
     def plan(self, rows: Array, epoch: int) -> Reader:
         members = self.batches.take(rows)
@@ -124,6 +127,7 @@ class StreamBucket(_Bucketed, Stream, stored_as="StreamBucket"):
     """Sorts each run of rows by itself. A mark is the run's position."""
 
     child: Stream
+    rows_before_first = STREAM_RUN
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
         for rows, start in runs_of(self.child, context, mark):

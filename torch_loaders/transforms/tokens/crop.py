@@ -21,6 +21,8 @@ _KEYS = "<keys>"
 class Crop(GroupStage):
     """Each group of tokens gets a window of its own. A decoder's targets stay whole."""
 
+    reshapes = ("cut",)
+
     def __init__(self, length: int, seed: int, columns: Sequence[str] | None = None) -> None:
         super().__init__(columns)
         self.length, self.seed = check_int("length", length, 1), check_int("seed", seed, None)
@@ -30,9 +32,14 @@ class Crop(GroupStage):
             raise ValueError("crop() of a rank's batches would depend on the number of ranks: move it before batch()")
         return super().bind(upstream)
 
-    def window_starts(self, lengths: Array, keys: Array) -> Array:
+    def _window(self, lengths: Array, keys: Array) -> tuple[Array, Array]:
         choices = np.maximum(lengths - self.length, 0) + 1
-        return (keys % choices.astype(np.uint64)).astype(np.int64)
+        starts = (keys % choices.astype(np.uint64)).astype(np.int64)
+        return starts, np.minimum(starts + self.length, lengths)
+
+    def windows(self, columns: Columns, keys: Any) -> list[tuple[int, int]]:
+        starts, stops = self._window(columns.ragged(self.grouping.required_groups(columns)[0].head).lengths, keys)
+        return list(zip(starts.tolist(), stops.tolist(), strict=True))
 
     def __call__(self, columns: Columns, keys: Array | None) -> Columns:
         assert keys is not None
@@ -46,9 +53,8 @@ class Crop(GroupStage):
         for group in [main, *(group for group in others if group.kind == "tokens" and not group.is_decoders)]:
             raggeds = ragged_beside(columns, list(group.roles))
             lengths = raggeds[group.head].lengths
-            starts = self.window_starts(lengths, keys)
+            starts, stops = self._window(lengths, keys)
             self._check_none_unknown(columns, lengths)
-            stops = np.minimum(starts + self.length, lengths)
             columns = columns.updated(
                 {name: each.spans(starts, stops) for name, each in raggeds.items()}, columns.dtypes
             )

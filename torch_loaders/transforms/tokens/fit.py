@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from ...core.columns import Columns, Reader
-from ...core.counts import Place
+from ...core.counts import Listener, Place
 from ...core.errors import RowError, check_choice
 from ...core.indexed import Indexed
 from ...core.mapped import describe_row, raise_at
@@ -17,7 +17,7 @@ from ...core.ragged import Array, Ragged, offsets_of, spread
 from ...core.stream import Chunk, Context, Stream
 from ...core.tape import Pieces, plan_pieces
 from .best_fit import plan_fit
-from .by_length import all_lengths, plannable, runs_of
+from .by_length import STREAM_RUN, all_lengths, plannable, runs_of
 from .packed_rows import IndexedPacked, Packed
 
 _CHUNK_TOKENS = 1 << 18
@@ -71,6 +71,8 @@ class _Fitted(Packed):
 
 
 class Fit(_Fitted, IndexedPacked, stored_as="Fit"):
+    prepared_in = "whole_plan"
+
     @lazy
     def whole_plan(self) -> Pieces:
         lengths = all_lengths(self.child, self.names[:1])
@@ -82,6 +84,9 @@ class Fit(_Fitted, IndexedPacked, stored_as="Fit"):
     def prepare(self) -> None:
         super().prepare()
         self.whole_plan  # noqa: B018
+
+    def uncounted(self, listener: Listener, skip_faults: bool = False) -> Self:
+        return self  # it counts once, as it makes its plan, which a copy would have to make again
 
     @property
     def length(self) -> int:
@@ -99,6 +104,7 @@ class StreamFit(_Fitted, Stream, stored_as="StreamFit"):
     """Fits each run of documents by itself. A mark is the run's position, and the columns."""
 
     child: Stream
+    rows_before_first = STREAM_RUN
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
         position, names = mark or (None, None)

@@ -16,6 +16,7 @@ from ...core.ragged import Array, Ragged
 from ...core.stream import Chunk, Context, Stream
 from ...core.tape import Pieces, cut_offsets
 from ..rules import check_known_lengths, check_rows, unsharded
+from ..shuffle import Shuffle
 from .fit import pack_fit
 from .packed_rows import IndexedPacked, Packed
 
@@ -50,6 +51,9 @@ class _Concatenated(Packed):
 class Pack(_Concatenated, IndexedPacked, stored_as="Pack"):
     """Row j is tokens `j * length` to `(j + 1) * length`."""
 
+    prepared_in = "tokens"
+    in_order = True
+
     @lazy
     def tokens(self) -> int:
         return self.child.total_tokens(self.names) if self.names else 0
@@ -57,6 +61,16 @@ class Pack(_Concatenated, IndexedPacked, stored_as="Pack"):
     @property
     def length(self) -> int:
         return -(-self.tokens // self.row_length) if self.may_pad else self.tokens // self.row_length
+
+    def to_measure(self, reading: bool) -> Indexed | None:
+        rows = self.child
+        while not reading and isinstance(rows, Shuffle):  # the number of tokens is the same before it
+            rows = rows.child
+        return None if rows.stores_tape else rows
+
+    def child_position(self, position: Any, epoch: int) -> Any:
+        begun = position["rows"] and self.links(position["rows"] - 1, epoch)[-1].row + 1
+        return self.child.advance(None, begun, epoch) if self.traits.endless else None
 
     def _ranges(self, rows: Array) -> tuple[Array, Array]:
         starts = rows * self.row_length

@@ -12,7 +12,7 @@ from ...core.column import Column
 from ...core.columns import Columns, Reader
 from ...core.counts import Counts
 from ...core.errors import DataError, RowError, check_int
-from ...core.indexed import Indexed, Span
+from ...core.indexed import Indexed, Link
 from ...core.mapped import describe_row, raise_at
 from ...core.node import Node, lazy
 from ...core.permutation import hash_rows
@@ -33,6 +33,8 @@ _TARGETS = (
 
 class Packed(Node):
     """The options of `pack`, and the layout of its rows."""
+
+    reshapes = ("joined",)
 
     def __init__(self, child: Any, row_length: int, boundaries: bool, may_pad: bool, columns: Any) -> None:
         self.child, self.row_length = child, check_int("length", row_length, 1)
@@ -192,6 +194,7 @@ class IndexedPacked(Packed, Indexed):
     """Packed rows that are planned from lengths. Subclasses say which pieces make up each row."""
 
     child: Indexed
+    stores_lengths = True
 
     def pieces(self, rows: Array, epoch: int) -> Pieces:
         raise NotImplementedError
@@ -226,26 +229,10 @@ class IndexedPacked(Packed, Indexed):
     def lengths(self, rows: Array, epoch: int, name: str) -> Array:
         return np.full(len(rows), self.row_length) if name in self.names else super().lengths(rows, epoch, name)
 
-    def trace(self, row: int, epoch: int) -> list[Span]:
-        pieces = self.pieces(np.array([row]), epoch)
-        return [
-            span
-            for document, start, stop in zip(*(part.tolist() for part in pieces[:3]), strict=True)
-            for span in narrow_spans(self.child.trace(document, epoch), start, stop)
-        ]
-
-
-def narrow_spans(spans: list[Span], start: int, stop: int) -> list[Span]:
-    """The spans behind tokens `start:stop` of a row whose tokens are `spans`, end to end."""
-    narrowed: list[Span] = []
-    for span in spans:
-        if span.start is None or span.stop is None:
-            return [*narrowed, span._replace(start=max(start, 0), stop=stop)] if stop > 0 else narrowed
-        size = span.stop - span.start
-        if start < size and stop > 0:
-            narrowed.append(span._replace(start=span.start + max(start, 0), stop=span.start + min(stop, size)))
-        start, stop = start - size, stop - size
-    return narrowed
+    def links(self, row: int, epoch: int) -> list[Link]:
+        documents, starts, stops, _ = self.pieces(np.array([row]), epoch)
+        windows = zip(starts.tolist(), stops.tolist(), offsets_of(stops - starts).tolist(), strict=False)
+        return [Link(self.child, each, epoch, window) for each, window in zip(documents.tolist(), windows, strict=True)]
 
 
 def _known_names(node: Node) -> Collection[str]:

@@ -136,6 +136,7 @@ def without_loss_on_padding(columns: Columns, group: Group) -> Columns:
 
 class Pad(GroupStage):
     grouping: Padding
+    reshapes = ("padded",)
 
     def __init__(self, length: int, values: Any, columns: Sequence[str] | None) -> None:
         super().__init__(columns)
