@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, BinaryIO
 
-from .core.columns import Columns
+from .core.columns import Columns, Span
 from .core.errors import RowError
-from .core.indexed import Indexed, Route, Routed, Span
+from .core.indexed import Indexed, Link, Route, Routed
 from .core.mapped import as_stream
 from .core.node import Node, Recipe, lazy
 from .core.ragged import Ragged
@@ -30,6 +30,7 @@ __all__ = [
     "Context",
     "Format",
     "Indexed",
+    "Link",
     "Node",
     "Ragged",
     "Role",

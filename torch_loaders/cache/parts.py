@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from ..core.column import Column
-from ..core.columns import Columns, Origin, Reader
+from ..core.columns import Columns, Origin, Reader, Span
 from ..core.errors import RowError
-from ..core.indexed import Indexed, Link, Span, merge_readers
+from ..core.indexed import Indexed, Link, merge_readers
 from ..core.node import Node, Traits, lazy
 from ..core.ragged import Array, groups
 from ..core.role import Role, check_aligned

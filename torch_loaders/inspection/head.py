@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core.columns import Columns
+from ..core.columns import Columns, Span
 from ..core.errors import check_int
-from ..core.indexed import Indexed, Link, Span
+from ..core.indexed import Indexed, Link
 from ..core.node import Node
 from ..core.ragged import Array
 from ..core.role import by_name

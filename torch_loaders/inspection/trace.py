@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.columns import Columns
+from ..core.columns import Columns, Span
 from ..core.errors import check_int
-from ..core.indexed import Indexed, Link, Span, within
+from ..core.indexed import Indexed, Link, within
 from ..core.node import Node, reshaped
 from ..core.ragged import Array
 from ..core.state.cursor import Cursor

@@ -9,9 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from ..core.column import NUMERIC_KINDS, Column, copy_row, is_tensor, to_column
-from ..core.columns import Columns
+from ..core.columns import Columns, Span
 from ..core.errors import DataError
-from ..core.indexed import Span
 from ..core.node import lazy
 from ..core.ragged import Array
 from ..io.source_file import SourceFile

@@ -11,9 +11,9 @@ import numpy as np
 
 from ..core.batches import batch_to_columns
 from ..core.column import copy_row
-from ..core.columns import Columns
+from ..core.columns import Columns, Span
 from ..core.errors import RowError, annotate
-from ..core.indexed import Indexed, Span
+from ..core.indexed import Indexed
 from ..core.node import Node, Recipe, Traits, lazy
 from ..core.pace import ROWS_AT_ONCE, Pacer
 from ..core.ragged import Array

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import xxhash
 
-from ..core.columns import Columns
+from ..core.columns import Columns, Span
 from ..core.counts import Counts, Listener
-from ..core.indexed import Indexed, Span
+from ..core.indexed import Indexed
 from ..core.node import Node, lazy
 from ..core.permutation import derive
 from ..core.ragged import Array

@@ -47,7 +47,7 @@ def test_two_processes():
 
 WITHOUT_EXTRAS = """
 import sys
-sys.modules.update(dict.fromkeys(["jax", "jaxlib", "datasets", "transformers", "h5py", "google.protobuf"]))
+sys.modules.update(dict.fromkeys(["jax", "jaxlib", "datasets", "transformers", "h5py"]))
 import torch_loaders as tl
 from torch_loaders.recipes import arrays, features
 

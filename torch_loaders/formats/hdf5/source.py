@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ...core.columns import Columns
-from ...core.indexed import Indexed, Span
+from ...core.columns import Columns, Span
+from ...core.indexed import Indexed
 from ...core.node import lazy
 from ...core.ragged import Array, groups, offsets_of
 from ...io.file_format import check_columns

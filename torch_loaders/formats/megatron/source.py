@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ...core.columns import Columns, Reader
-from ...core.indexed import Indexed, Span
+from ...core.columns import Columns, Reader, Span
+from ...core.indexed import Indexed
 from ...core.node import Node, Traits, lazy
 from ...core.ragged import Array, Ragged
 from ...core.role import TOKENS

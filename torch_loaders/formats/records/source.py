@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ...core.columns import Columns
+from ...core.columns import Columns, Span
 from ...core.errors import DataError
-from ...core.indexed import Indexed, Span
+from ...core.indexed import Indexed
 from ...core.node import Node, lazy
 from ...core.ragged import Array
 from ...io.identity import describe_files
