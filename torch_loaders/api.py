@@ -29,7 +29,7 @@ from .formats.records.codec import check_features
 from .formats.records.folder import write_folder
 from .formats.records.source import Records, one_folder
 from .formats.text import PlainText
-from .io.file_format import FileFormat, check_columns
+from .io.file_format import check_columns
 from .io.paths import PathsLike, check_paths, is_url
 from .pipe import Pipe
 from .sources.arrays import ArrayRows, as_column
@@ -65,7 +65,7 @@ def read_jsonl(
     >>> next(iter(tl.read_jsonl("rows.jsonl")))
     {'text': 'one', 'ids': array([1, 2])}
     """
-    return read_files(paths, JsonLines(columns, on_error, encoding), storage_options)
+    return Pipe(FileStream(paths, JsonLines(columns, on_error, encoding), storage_options))
 
 
 def read_text(
@@ -85,7 +85,7 @@ def read_text(
     >>> next(iter(tl.read_text("notes.txt")))
     {'text': 'one two'}
     """
-    return read_files(paths, PlainText(by, on_error, encoding), storage_options)
+    return Pipe(FileStream(paths, PlainText(by, on_error, encoding), storage_options))
 
 
 def read_csv(
@@ -112,7 +112,7 @@ def read_csv(
     {'text': 'one', 'label': 1}
     """
     table = Csv(columns, on_error, types, delimiter, quoted, names, header_line, encoding)
-    return read_files(paths, table, storage_options)
+    return Pipe(FileStream(paths, table, storage_options))
 
 
 def read_parquet(
@@ -127,7 +127,7 @@ def read_parquet(
     Only `columns` are fetched and decoded. `on_error="skip"` counts and logs damaged files in place of raising
     `DataError`; `storage_options` go to fsspec.
     """
-    return read_files(paths, Parquet(columns, on_error), storage_options)
+    return Pipe(FileStream(paths, Parquet(columns, on_error), storage_options))
 
 
 def read_hdf5(
@@ -189,10 +189,6 @@ def write_records(
         raise ValueError("write_records() of an endless pipe would never end: use take(n)")
     rows_per_file = rows_per_file if rows_per_file is None else check_int("rows_per_file", rows_per_file, 1)
     return write_folder(Path(folder), rows, features if features is None else check_features(features), rows_per_file)
-
-
-def read_files(paths: PathsLike, file_format: FileFormat, storage_options: dict[str, Any] | None = None) -> Pipe:
-    return Pipe(FileStream(paths, file_format, storage_options))
 
 
 def list_files(paths: PathsLike, *, storage_options: dict[str, Any] | None = None) -> Pipe:

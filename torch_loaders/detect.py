@@ -12,23 +12,16 @@ from .formats.records.folder import METADATA
 from .io.paths import check_paths, expand_paths
 from .pipe import Pipe
 
-READERS: dict[str, Callable[..., Pipe]] = {
-    "jsonl": read_jsonl,
-    "text": read_text,
-    "csv": read_csv,
-    "parquet": read_parquet,
-    "hdf5": read_hdf5,
-    "megatron": read_megatron,
-    "records": read_records,
-    "saved": load,
-}
-_ENDINGS = {
-    "jsonl": "jsonl|json|ndjson",
-    "text": "txt|text|md",
-    "csv": "csv|tsv",
-    "parquet": "parquet|pq",
-    "hdf5": "hdf5|h5",
-    "megatron": "bin|idx",
+# Each format's reader, and the endings of its files' names. A folder's format is told by a file in it instead.
+READERS: dict[str, tuple[Callable[..., Pipe], tuple[str, ...]]] = {
+    "jsonl": (read_jsonl, (".jsonl", ".json", ".ndjson")),
+    "text": (read_text, (".txt", ".text", ".md")),
+    "csv": (read_csv, (".csv", ".tsv")),
+    "parquet": (read_parquet, (".parquet", ".pq")),
+    "hdf5": (read_hdf5, (".hdf5", ".h5")),
+    "megatron": (read_megatron, (".bin", ".idx")),
+    "records": (read_records, ()),
+    "saved": (load, ()),
 }
 _OF_TEXT = ("jsonl", "text", "csv")
 _OF_ONE_PATH = ("megatron", "records", "saved")
@@ -41,7 +34,8 @@ def open_paths(paths: Sequence[str], kind: str | None = None, encoding: str | No
         raise ValueError(f"{kind} files have no encoding")
     if kind in _OF_ONE_PATH and len(paths) > 1:
         raise ValueError(f"the format {kind} takes one path, not {len(paths)}")
-    return READERS[kind](paths[0] if len(paths) == 1 else paths, **({"encoding": encoding} if encoding else {}))
+    read, _ = READERS[kind]
+    return read(paths[0] if len(paths) == 1 else paths, **({"encoding": encoding} if encoding else {}))
 
 
 def _kind_of(paths: Sequence[str]) -> str:
@@ -60,5 +54,5 @@ def _kind_of(paths: Sequence[str]) -> str:
 
 
 def _kind_of_name(path: str) -> str | None:
-    found = (kind for kind, end in _ENDINGS.items() if re.search(rf"\.({end})(\.(gz|zstd?|bz2|xz))?$", path.lower()))
-    return next(found, None)
+    name = re.sub(r"\.(gz|zstd?|bz2|xz)$", "", path.lower())
+    return next((kind for kind, (_, endings) in READERS.items() if name.endswith(endings)), None)

@@ -6,6 +6,7 @@ alike, and a resume reads its way back. Here each rank reads its own rows, and c
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,10 +14,8 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from .core.columns import Columns
 from .core.errors import StateError, import_extra
-from .core.indexed import Indexed
-from .extend import node_of
+from .extend import Columns, Indexed, node_of
 from .frameworks.arrays import to_tensors
 from .frameworks.loader import Loader
 from .pipe import Pipe
@@ -63,7 +62,8 @@ class TrainerMixin:
                 return pipe.batch(size, drop_last).collate(collator)
             pipe = pipe.batch(size, drop_last, pad="longest")
         self._set_signature_columns_if_needed()
-        return pipe.map(_ModelInputs(self._signature_columns if self.args.remove_unused_columns else None))
+        accepted = self._signature_columns if self.args.remove_unused_columns else None
+        return pipe.map(functools.partial(_model_inputs, accepted))
 
     def _data_rank(self: Any) -> tuple[int, int]:
         """Tensor- and context-parallel peers are neighbours, and read the same rows."""
@@ -118,33 +118,24 @@ class TrainerMixin:
             )
         collator = self.data_collator
         if collator is _transformers.default_data_collator:
-            self.data_collator = _PadToLongest(Padding(node))
+            self.data_collator = functools.partial(_padded_batch, Padding(node))
         try:
             return super()._get_dataloader(Subset(dataset, range(len(dataset))), *args, **kwargs)  # type: ignore[misc]
         finally:
             self.data_collator = collator
 
 
-class _ModelInputs:
+def _model_inputs(accepted: list[str] | None, batch: Any) -> Any:
     """What Trainer does to the batches that it collates itself."""
-
-    def __init__(self, accepted: list[str] | None) -> None:
-        self.accepted = accepted
-
-    def __call__(self, batch: Any) -> Any:
-        if not isinstance(batch, Mapping):
-            return batch
-        kept = {name: value for name, value in batch.items() if self.accepted is None or name in self.accepted}
-        return {"labels" if name in ("label", "label_ids") else name: value for name, value in kept.items()}
+    if not isinstance(batch, Mapping):
+        return batch
+    kept = {name: value for name, value in batch.items() if accepted is None or name in accepted}
+    return {"labels" if name in ("label", "label_ids") else name: value for name, value in kept.items()}
 
 
-class _PadToLongest:
-    def __init__(self, padding: Padding) -> None:
-        self.padding = padding
-
-    def __call__(self, rows: list[Any]) -> Any:
-        (batch,) = make_batches(Columns.from_rows(rows), [0, len(rows)], self.padding)
-        return to_tensors(_ModelInputs(None)(batch))
+def _padded_batch(padding: Padding, rows: list[Any]) -> Any:
+    (batch,) = make_batches(Columns.from_rows(rows), [0, len(rows)], padding)
+    return to_tensors(_model_inputs(None, batch))
 
 
 class Trainer(TrainerMixin, _transformers.Trainer):

@@ -93,43 +93,26 @@ def _unless_real(function: _F, name: str | None = None) -> _F:
     return cast(_F, call)
 
 
-def _rank(name: str, kind: str) -> Callable[[], int]:
-    return _unless_real(lambda: _job().grid.index(_job().rank, kind), name)
+def _functions_of(group: CommGroup) -> tuple[Callable[[], Any], ...]:
+    """For the caller's group of that kind: its place there, the size, torch's process group, and a barrier."""
+    prefix = group.name.removesuffix("_GROUP").lower()
+    return (
+        _unless_real(lambda: _job().group(group).index(_job().rank), f"{prefix}_rank"),
+        _unless_real(lambda: len(_job().group(group)) if is_initialized() else 1, f"{prefix}_size"),
+        _unless_real(lambda: _job().process_groups[group], f"get_{prefix}_process_group"),
+        _unless_real(lambda: barrier(group), f"{prefix}_barrier"),
+    )
 
 
-def _size(name: str, kind: str) -> Callable[[], int]:
-    return _unless_real(lambda: _job().grid.size(kind) if is_initialized() else 1, name)
-
-
-def _process_group(name: str, kind: str) -> Callable[[], Any]:
-    return _unless_real(lambda: _job().process_groups[kind], name)
-
-
-def _barrier(name: str, group: CommGroup) -> Callable[[], None]:
-    return _unless_real(lambda: barrier(group), name)
-
-
-rank, size = _rank("rank", "DPT"), _unless_real(lambda: _job().grid.size("DPT"), "size")
+rank, size = _unless_real(lambda: _job().rank, "rank"), _unless_real(lambda: len(_job().group(WORLD)), "size")
 local_rank = _unless_real(lambda: _job().local_rank, "local_rank")
 local_size = _unless_real(lambda: _job().local_size, "local_size")
-pp_rank, pp_size = _rank("pp_rank", "P"), _size("pp_size", "P")
-tp_rank, tp_size = _rank("tp_rank", "T"), _size("tp_size", "T")
-rdp_rank, rdp_size = _rank("rdp_rank", "D"), _size("rdp_size", "D")
-dp_rank, dp_size = _rank("dp_rank", "DT"), _size("dp_size", "DT")
-mp_rank, mp_size = _rank("mp_rank", "PT"), _size("mp_size", "PT")
-
-get_world_process_group = _process_group("get_world_process_group", "DPT")
-get_pp_process_group = _process_group("get_pp_process_group", "P")
-get_tp_process_group = _process_group("get_tp_process_group", "T")
-get_rdp_process_group = _process_group("get_rdp_process_group", "D")
-get_dp_process_group = _process_group("get_dp_process_group", "DT")
-get_mp_process_group = _process_group("get_mp_process_group", "PT")
-
-pp_barrier = _barrier("pp_barrier", PP_GROUP)
-tp_barrier = _barrier("tp_barrier", TP_GROUP)
-rdp_barrier = _barrier("rdp_barrier", RDP_GROUP)
-dp_barrier = _barrier("dp_barrier", DP_GROUP)
-mp_barrier = _barrier("mp_barrier", MP_GROUP)
+get_world_process_group = _unless_real(lambda: _job().world, "get_world_process_group")
+pp_rank, pp_size, get_pp_process_group, pp_barrier = _functions_of(PP_GROUP)
+tp_rank, tp_size, get_tp_process_group, tp_barrier = _functions_of(TP_GROUP)
+rdp_rank, rdp_size, get_rdp_process_group, rdp_barrier = _functions_of(RDP_GROUP)
+dp_rank, dp_size, get_dp_process_group, dp_barrier = _functions_of(DP_GROUP)
+mp_rank, mp_size, get_mp_process_group, mp_barrier = _functions_of(MP_GROUP)
 
 
 @_unless_real

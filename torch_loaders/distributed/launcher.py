@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import socket
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..core.errors import LoaderError
+from ..core.errors import DataError, LoaderError
 
 # The variables for rank, world size and local rank. A launcher that can run inside another comes before it.
 # SLURM's size is the step's: a batch script sees SLURM_NTASKS too, but is one process until it calls srun.
@@ -52,14 +53,16 @@ def host_name() -> str:
 
 def sagemaker_hosts() -> list[str]:
     """The hosts of a SageMaker job, in SageMaker's order; none outside one."""
-    text = os.environ.get("SM_HOSTS") or "[]"
-    try:
-        hosts = json.loads(text)
-    except ValueError:
-        hosts = None
-    if not isinstance(hosts, list):
-        raise LoaderError(f"SM_HOSTS must be a JSON list of host names, not {text!r}")
-    return hosts
+    return json_setting("SM_HOSTS", list, "a JSON list of host names")
+
+
+def json_setting(name: str, kind: type, expected: str) -> Any:
+    """The list or dict, as `kind` says, in an environment variable; an empty one if that is not set."""
+    text = os.environ.get(name)
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(text) if text else kind(), kind):
+            return value
+    raise DataError(f"{name} must be {expected}, not {text!r}")
 
 
 def _sagemaker_launch() -> Launch | None:

@@ -55,21 +55,17 @@ class Topology:
         for axis in _AXES:
             index, size = self._settle(f"{axis}_rank", f"{axis}_size")
             rank, world_size = rank * size + index, world_size * size
-        if self.rank is None:
-            object.__setattr__(self, "rank", rank)
-        if self.world_size is None:
-            object.__setattr__(self, "world_size", world_size)
-        self._settle("rank", "world_size")
-        object.__setattr__(self, "local_rank", check_int("local_rank", self.local_rank))
+        self._settle("rank", "world_size", rank, world_size)
+        vars(self)["local_rank"] = check_int("local_rank", self.local_rank)
 
-    def _settle(self, index_name: str, size_name: str) -> tuple[int, int]:
-        """Check a rank against its size, and store both as plain integers."""
-        index = check_int(index_name, getattr(self, index_name))
-        size = check_int(size_name, getattr(self, size_name), 1)
+    def _settle(self, index_name: str, size_name: str, index: Any = None, size: Any = None) -> tuple[int, int]:
+        """Check a rank against its size, and store both as plain integers. `index` and `size` stand in for None."""
+        fields = vars(self)  # the class is frozen
+        index = check_int(index_name, index if fields[index_name] is None else fields[index_name])
+        size = check_int(size_name, size if fields[size_name] is None else fields[size_name], 1)
         if index >= size:
             raise ValueError(f"{index_name} must be less than {size_name}, which is {size}, not {index}")
-        object.__setattr__(self, index_name, index)
-        object.__setattr__(self, size_name, size)
+        fields[index_name], fields[size_name] = index, size
         return index, size
 
     @classmethod
@@ -118,9 +114,8 @@ class Topology:
             raise ValueError("the mesh's dimensions need names: give mesh_dim_names, such as ('pp', 'dp')")
         given = {"data": data, "pipeline": pipeline, "tensor": tensor, "context": context}
         fields: dict[str, int] = {}
-        for axis, index, size in zip(
-            _roles(mesh.mesh_dim_names or ("data",), given), coordinate, mesh.shape, strict=True
-        ):
+        axes = _roles(mesh.mesh_dim_names or ("data",), given)
+        for axis, index, size in zip(axes, coordinate, mesh.shape, strict=True):
             fields[f"{axis}_rank"] = fields.get(f"{axis}_rank", 0) * size + index
             fields[f"{axis}_size"] = fields.get(f"{axis}_size", 1) * size
         process = _from_torch() or _ALONE

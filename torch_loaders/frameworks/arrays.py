@@ -26,11 +26,8 @@ def map_arrays(convert: Callable[[Any], Any], item: Any) -> Any:
         item.update(converted)
         return item
     if isinstance(item, list):
-        return (
-            item
-            if item and isinstance(item[0], str | bytes) and len(set(map(type, item))) == 1
-            else [map_arrays(convert, value) for value in item]
-        )
+        all_text = item and isinstance(item[0], str | bytes) and len(set(map(type, item))) == 1
+        return item if all_text else [map_arrays(convert, value) for value in item]
     if isinstance(item, tuple):
         return rebuild_tuple(item, [map_arrays(convert, value) for value in item])
     return item

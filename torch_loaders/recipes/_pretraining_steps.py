@@ -8,14 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..core.column import Column, to_ragged
-from ..core.columns import Columns
-from ..core.errors import DataError, RowError
-from ..core.indexed import Indexed, Route, Routed
-from ..core.node import lazy
-from ..core.ragged import Array, Ragged
+from ..core.errors import DataError
+from ..core.ragged import Array
 from ..core.role import check_aligned
-from ..core.stage import Stage
+from ..extend import Columns, Ragged, Route, Routed, RowError, Stage, lazy
 from ..formats.hdf5.file import Hdf5File, dataset_names, open_hdf5
 from ..formats.hdf5.source import Hdf5Source
 from ..io.paths import PathsLike
@@ -33,11 +29,6 @@ _STORED = ("input_ids", "segment_ids", "masked_lm_positions", "masked_lm_ids", "
 _PACKED = ("packed_input_len", "packed_masked_lm_len", "positions", "next_sentence_positions", "next_sentence_weights")
 
 
-def _rows_of(ragged: Ragged, places: Array) -> Array:
-    """The row that holds each of these places of `ragged.values`."""
-    return np.searchsorted(ragged.offsets, places, "right") - 1
-
-
 class GptRows(Stage):
     """Checks that ids and mask are integers, and as many."""
 
@@ -48,7 +39,7 @@ class GptRows(Stage):
                 with np.errstate(invalid="ignore"):
                     fields[name] = ragged.with_values(ragged.values.astype(_INT64))
                 if (wrong := np.flatnonzero(fields[name].values != ragged.values)).size:
-                    row = int(_rows_of(ragged, wrong[0]))
+                    row = int(ragged.offsets.searchsorted(wrong[0], "right")) - 1
                     raise RowError(f"{name!r} must hold integers, found {ragged.values[wrong[0]]}", row)
         check_aligned({name: ragged.lengths for name, ragged in fields.items()}, "")
         return Columns(dict(fields), len(columns))
@@ -71,10 +62,8 @@ class BertFiles(Hdf5Source, stored_as="BertFiles"):
         if packed := [name for name in _PACKED if name in names]:
             raise DataError(f"{file.path}: {packed[0]!r} marks a packed layout, with several examples in a row, "
                             "which is not supported: use the unpacked files")  # fmt: skip
-        table = _BertFile(
-            file, [*_STORED, *["input_mask"] * ("input_mask" in names or not variable)], self.is_partition
-        )
-        table.most_predictions = self.most_predictions
+        has_mask = "input_mask" in names or not variable
+        table = Hdf5File(file, [*_STORED, "input_mask"] if has_mask else list(_STORED), self.is_partition)
         for name, field in table.fields.items():
             axes = len(field.shape) + (field.kind == "ragged")
             fits = field.kind == "dense" and axes <= 2 if name == "next_sentence_labels" else axes == 2
@@ -88,13 +77,9 @@ class BertFiles(Hdf5Source, stored_as="BertFiles"):
     def key(self) -> Any:
         return "bert_rows", self.most_predictions, self.files
 
-
-class _BertFile(Hdf5File):
-    most_predictions: int | None
-
-    def take(self, rows: Array) -> Columns:
-        stored: dict[str, Any] = super().take(rows).stored
-        ragged = {name: to_ragged(column, name) for name, column in stored.items() if name != "next_sentence_labels"}
+    def read_file(self, table: Hdf5File, rows: Array) -> Columns:
+        stored = table.take(rows)
+        ragged = {name: stored.ragged(name) for name in stored if name != "next_sentence_labels"}
         ids = ragged["input_ids"]
         ragged.setdefault("input_mask", ids.with_values(np.ones(len(ids.values), np.int8)))
         try:
@@ -102,9 +87,9 @@ class _BertFile(Hdf5File):
             check_aligned({name: ragged[name].lengths for name in ("masked_lm_positions", "masked_lm_ids")}, "")
             labels = self._labels(ids, ragged["masked_lm_positions"], ragged["masked_lm_ids"].values)
         except RowError as error:
-            raise DataError(f"{self.file.path}, row {rows[error.index]}: {error}") from None
-        fields: dict[str, Column] = {**stored, **ragged, "masked_lm_labels": labels}
-        return Columns({name: fields[name] for name in BERT_FIELDS}, len(rows), dict.fromkeys(BERT_FIELDS, _INT64))
+            raise DataError(f"{table.file.path}, row {rows[error.index]}: {error}") from None
+        columns = stored.updated({**ragged, "masked_lm_labels": labels}, dict.fromkeys(BERT_FIELDS, _INT64))
+        return columns.keep(BERT_FIELDS)
 
     def _labels(self, ids: Ragged, positions: Ragged, hidden: Array) -> Ragged:
         """Each row's predictions end at its first position 0; without one, after `most_predictions`."""
@@ -116,10 +101,8 @@ class _BertFile(Hdf5File):
         used = np.flatnonzero(np.arange(len(positions.values)) < np.repeat(ends, positions.lengths))
         rows, places = np.repeat(np.arange(len(ids)), ends - starts), positions.values[used].astype(np.int64)
         if (outside := np.flatnonzero((places < 0) | (places >= ids.lengths[rows]))).size:
-            row = int(rows[outside[0]])
-            raise RowError(
-                f"'masked_lm_positions' holds {places[outside[0]]}, outside its {ids.lengths[row]} tokens", row
-            )
+            row, place = int(rows[outside[0]]), places[outside[0]]
+            raise RowError(f"'masked_lm_positions' holds {place}, outside its {ids.lengths[row]} tokens", row)
         labels = np.full(len(ids.values), _UNMASKED, np.int64 if hidden.itemsize > 4 else np.result_type(hidden, "i1"))
         labels[ids.offsets[rows] + places] = hidden[used]
         return ids.with_values(labels)
@@ -146,25 +129,18 @@ class SamplerOrder(Shuffled, Routed, stored_as="SamplerOrder"):
 
 
 class PaddedBatch(Batch, stored_as="PaddedBatch"):
-    """Full batches only. Short rows are filled up to the batch's longest, with 0, or -1 for BERT's labels."""
-
-    def __init__(self, child: Indexed, size: int) -> None:
-        super().__init__(child, size, drop_last=True, pad=None)
+    """Short rows are filled up to the batch's longest, with 0, or -1 for BERT's labels."""
 
     def batches(self, columns: Columns, bounds: list[int]) -> list[Any]:
-        return [
-            {name: _filled_up(column, name) for name, column in columns.slice(*span).stored.items()}
-            for span in pairwise(bounds)
-        ]
+        batches = (columns.slice(*span).stored for span in pairwise(bounds))
+        return [{name: _filled_up(column, name) for name, column in batch.items()} for batch in batches]
 
 
 def _filled_up(column: Any, name: str) -> Array:
     dense = column.dense() if isinstance(column, Ragged) else column
-    return (
-        padded(column, int(column.lengths.max()), padding_of(name), _INT64, name)
-        if dense is None
-        else dense.astype(_INT64)
-    )
+    if dense is None:
+        return padded(column, int(column.lengths.max()), padding_of(name), _INT64, name)
+    return dense.astype(_INT64)
 
 
 def padding_of(name: str) -> int:

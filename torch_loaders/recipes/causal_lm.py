@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Mapping
-from typing import Any, Self, cast
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from ..api import from_huggingface
 from ..core.errors import DataError, check_int
-from ..core.mapped import as_stream
-from ..core.node import Node
-from ..core.stream import Chunk, Context, Stream
-from ..extend import node_of, node_step
-from ..frameworks.jax.arrays import (
-    narrowed,
-    on_host,
-    to_default_device,
-)
+from ..extend import Chunk, Context, Node, Stream, as_stream, node_of, node_step
+from ..frameworks.jax.arrays import narrowed, on_host, to_default_device
 from ..pipe import Pipe
 from ..transforms.rules import unsharded
 from ..transforms.shuffle import BufferShuffle, Shuffle, Shuffled
 from ..transforms.shuffle import shuffle as shuffled
 from ..transforms.tokens.groups import sequence_names
+from ._background import BackgroundLoader
 
 __all__ = ["PrefetchDataloader", "PrefetchDataloaderThread", "PrefetchDataloaderTread", "make_batch"]
 
@@ -32,7 +26,7 @@ def make_batch(samples: Mapping[str, Any]) -> dict[str, Any]:
     return {name: to_default_device(array) for name, array in columns.items()}
 
 
-class PrefetchDataloader:
+class PrefetchDataloader(BackgroundLoader):
     """An iterator of `max_steps` batches, `[batch_size, sequence_length]` in every per-token column, made in a process.
 
     `dataset` is a tokenized Hugging Face dataset or a pipe. Rows are joined end to end, also across passes, and pass k
@@ -70,16 +64,7 @@ class PrefetchDataloader:
             pipe = pipe.shard(rank, world_size)
         depth = check_int("prefetch_buffer", prefetch_buffer, 1)
         self.pipe = pipe.batch(batch_size).take(max_steps).prefetch(depth, processes=self._in_process)
-        self._closed = False
-        self._batches: Generator[Any, None, None] | None = None
-        self._start()
-
-    def _start(self) -> Generator[Any, None, None]:
-        self._batches = self._batches or cast(Generator[Any, None, None], iter(self.pipe))
-        return self._batches
-
-    def __iter__(self) -> Self:
-        return self
+        self._start(self.pipe)
 
     def __len__(self) -> int:
         return self.max_steps
@@ -87,9 +72,10 @@ class PrefetchDataloader:
     def __next__(self) -> dict[str, Any]:
         if self._closed:
             raise StopIteration
-        batches = self._start()
+        if not self._work:
+            self._start(self.pipe)
         try:
-            samples = next(batches)
+            samples = next(self._items)
         except StopIteration:
             self.close()
             raise
@@ -107,31 +93,16 @@ class PrefetchDataloader:
         self.pipe.load_state_dict(state)
         self._stop()
         self._closed = False
-        self._start()
+        self._start(self.pipe)
 
     def join(self, timeout: float | None = None) -> None:
         """End the background work, which needs no `timeout`. Batches that remain can still be read."""
-        if self._batches:
+        if self._work:
             state = self.state_dict()
             self._stop()
             self.pipe.load_state_dict(state)
 
-    def close(self) -> None:
-        """End the background work and the iteration."""
-        self._closed = True
-        self._stop()
-
-    terminate = close
-
-    def _stop(self) -> None:
-        self._batches = None
-        self.pipe.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    terminate = BackgroundLoader.close
 
 
 class PrefetchDataloaderThread(PrefetchDataloader):

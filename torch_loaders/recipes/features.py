@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import itertools
 import os
 from collections import defaultdict
-from collections.abc import Generator, Mapping
+from collections.abc import Mapping
 from multiprocessing.process import BaseProcess
-from typing import Any, Self, cast
+from typing import Any, cast
 
 import numpy as np
 
 from ..core.column import is_sequence
-from ..core.columns import Columns
 from ..core.errors import DataError, StateError, check_callable, check_int
-from ..core.indexed import Indexed
 from ..core.ragged import Array
-from ..extend import node_of
+from ..extend import Columns, Indexed, node_of
 from ..formats.records.source import Records
 from ..pipe import Pipe
 from ..transforms.map import RandomMap, call_on_each
+from ._background import BackgroundLoader
 from ._feature_worker import FeatureWorker, parse_features
 from ._queue_workers import BalancedQueues, QueueWorkers
 
@@ -29,50 +28,14 @@ __all__ = ["BalancedQueues", "DataLoader", "DataLoaderBase", "FeatureDataLoader"
 _MOST_DROPPED = 10_000  # in a row, or two passes if those are longer
 
 
-class DataLoaderBase:
-    """An endless iterator of `[batch]`. Subclasses define `_open`."""
-
-    _batches: Generator[Any, None, None] | None = None
-    _closed = False
-
-    def _open(self) -> Generator[Any, None, None]:
-        """Start the background work, and return its batches from the current position on."""
-        raise NotImplementedError
-
-    def _stop(self) -> None:
-        batches, self._batches = self._batches, None
-        if batches:
-            batches.close()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> list[Any]:
-        if self._closed:
-            raise ValueError("this loader is closed")
-        try:
-            self._batches = self._batches or self._open()
-            return [next(self._batches)]
-        except BaseException:
-            self._stop()  # a later call starts again at the same batch
-            raise
+class DataLoaderBase(BackgroundLoader):
+    """An endless iterator of `[batch]`."""
 
     def next(self) -> list[Any]:
         return self.__next__()
 
     def __call__(self) -> list[Any]:
         return self.__next__()
-
-    def close(self) -> None:
-        """End the workers."""
-        self._closed = True
-        self._stop()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 class DataLoader(DataLoaderBase):
@@ -115,28 +78,25 @@ class DataLoader(DataLoaderBase):
         self.queue_depth = check_int("queue_depth", queue_depth, 1)
         self.prefetch_count = check_int("prefetch_count", prefetch_count, 1)
 
-        self._source = Records(dataset, plain=True)
-        builtin = self._worker is parse_features
-        self._records = self._in_order(self._source)
-        self._most_dropped = max(2 * -(-self._source.length // self.num_shards), _MOST_DROPPED)
-        stage = _OneDrawMap if builtin else _WorkerMap
-        self._results = self._records.then(stage(self._worker, self.seed + self.shard_id))
-        self._used = [0]  # records behind the batches received, since the loaded state
+        records = Pipe(Records(dataset, plain=True))
+        part = _part(records, self.shard_id, self.num_shards)
+        in_order = (part.shuffle(self.seed + self.shard_id) if shuffle else part).repeat().shard(0, 1)
+        self._records = cast(Indexed, node_of(in_order))
+        self._most_dropped = max(2 * -(-len(records) // self.num_shards), _MOST_DROPPED)
+        stage = _OneDrawMap if self._worker is parse_features else _WorkerMap
+        self._results = in_order.then(stage(self._worker, self.seed + self.shard_id))
+        self._used = 0  # records behind the batches received, since the workers started
         self.workers: list[BaseProcess] = []
-        self._batches = self._open()
-
-    def _in_order(self, source: Records) -> Pipe:
-        part = _part(Pipe(source), self.shard_id, self.num_shards)
-        return (part.shuffle(seed=self.seed + self.shard_id) if self.shuffle else part).repeat().shard(0, 1)
+        self._start_workers()
 
     @functools.cached_property
     def pipe(self) -> Pipe:
         """The records, in the order in which the workers get them."""
-        return self._in_order(self._source)
+        return Pipe(self._records)
 
     def state_dict(self) -> dict[str, Any]:
         """As JSON, the position after the batches received. It loads under any `num_workers` and `batch_size`."""
-        return self._results.state_dict(steps=self._used[0])
+        return self._results.state_dict(steps=self._used)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on at the next record. A `Process` worker's own random state starts anew."""
@@ -144,28 +104,63 @@ class DataLoader(DataLoaderBase):
             raise StateError("this loader is closed")
         self._results.load_state_dict(state)
         self._stop()
-        self._used = [0]
-        self._batches = self._open()
+        self._used = 0
+        self._start_workers()
 
-    def _open(self) -> Generator[Any, None, None]:
+    def __next__(self) -> list[Any]:
+        if self._closed:
+            raise ValueError("this loader is closed")
+        try:
+            if not self._work:
+                self._start_workers()
+            if self._worker is not parse_features:
+                return [self._batch_of_kept_results()]
+            batch = next(self._items)
+            self._used += self.batch_size
+            return [batch]
+        except BaseException:
+            self._stop()  # a later call starts again at the same batch
+            raise
+
+    def _batch_of_kept_results(self) -> dict[str, Any]:
+        """The next `batch_size` results that are not None, joined."""
+        kept: list[Any] = []
+        row, dropped = self._used - 1, 0
+        while len(kept) < self.batch_size:
+            row, result = row + 1, next(self._items)
+            dropped = dropped + 1 if result is None else 0
+            if dropped >= self._most_dropped:
+                raise DataError(f"the worker dropped {dropped} records in a row, so no batch will ever come")
+            if isinstance(result, dict) and all(map(_is_list, result.values())):
+                kept.append(result)
+            elif result is not None:
+                raise DataError(f"{self._where(row)}: a worker must give a dict of lists or None, not {result!r:.80}")
+        try:
+            batch = _joined(kept, self.contiguous)
+        except DataError as error:
+            raise DataError(f"the batch that ends at {self._where(row)}: {error}") from None
+        self._used = row + 1
+        return batch
+
+    def _start_workers(self) -> None:
+        """From the current position on. `_items` then has a result for each record, or `FeatureWorker`'s batches."""
         state = self.state_dict()
         self._results.load_state_dict(state)
-        self._used = [0]
-        join = functools.partial(_joined, contiguous=self.contiguous)
+        self._used = 0
+        node = self._records.resumed(state["position"], state["epoch"])
+        self._where = functools.partial(node.describe, epoch=state["epoch"])
         if self._worker is parse_features:  # it drops nothing, so whole batches can be made in the background
-            return _started(_counted(self._prefetched(join, state), self._used, self.batch_size))
-        node = cast(Indexed, node_of(self._records)).resumed(state["position"], state["epoch"])
-        describe = functools.partial(node.describe, epoch=state["epoch"])
-        results: Any
-        if self._has_queues:
+            self._start(self._prefetched(functools.partial(_joined, contiguous=self.contiguous), state))
+        elif self._has_queues:
             records = (row for chunk in node.scan(range(node.length), state["epoch"]) for row in chunk.rows())
             first = self.seed + self.shard_id * self.num_workers
+            seeds = range(first, first + self.num_workers)
             bounds = self.prefetch_count * self.batch_size, self.queue_depth * self.batch_size
-            results = QueueWorkers(self._worker, range(first, first + self.num_workers), records, describe, *bounds)
-            self.workers = results.workers
+            self._start(QueueWorkers(self._worker, seeds, records, self._where, *bounds))
+            self.workers = self._work.workers
         else:
-            results = _started(_flattened(self._prefetched(list, state)))
-        return _started(_batches(results, self._used, self.batch_size, join, self._most_dropped, describe))
+            self._start(self._prefetched(list, state))
+            self._items = itertools.chain.from_iterable(self._items)
 
     def _prefetched(self, collate: Any, state: Mapping[str, Any]) -> Pipe:
         """Each worker runs `queue_depth` batches ahead, as far as the bound on all of them allows."""
@@ -208,6 +203,8 @@ class _WorkerMap(RandomMap):
 
 
 class _OneDraw(int):
+    """A row's random key, in place of a generator."""
+
     def random(self) -> float:
         return (self >> 11) / 2**53
 
@@ -217,61 +214,8 @@ class _OneDrawMap(_WorkerMap):
 
     def __call__(self, columns: Columns, keys: Array | None) -> Columns:
         assert keys is not None
-        return self.gather(
-            call_on_each(lambda pair: self.fn(*pair), zip(columns.rows(), map(_OneDraw, keys.tolist()), strict=True))
-        )
-
-
-def _started(items: Generator[Any, None, None]) -> Generator[Any, None, None]:
-    """Past its first, empty item, so that its clean-up runs even if nothing is ever read."""
-    next(items)
-    return items
-
-
-# These generators hold no reference to the loader, so that dropping it ends the workers at once.
-
-
-def _flattened(lists: Pipe) -> Generator[Any, None, None]:
-    with lists:
-        iterator = iter(lists)
-        yield None
-        for results in iterator:
-            yield from results
-
-
-def _counted(batches: Pipe, used: list[int], size: int) -> Generator[Any, None, None]:
-    with batches:
-        iterator = iter(batches)
-        yield None
-        for batch in iterator:
-            used[0] += size
-            yield batch
-
-
-def _batches(
-    results: Any, used: list[int], size: int, join: Any, most_dropped: int, describe: Any
-) -> Generator[Any, None, None]:
-    """Batches of `size` results that are not None."""
-    with contextlib.closing(results):
-        yield None
-        kept: list[Any] = []
-        dropped = 0
-        for row, result in enumerate(results):
-            dropped = dropped + 1 if result is None else 0
-            if dropped >= most_dropped:
-                raise DataError(f"the worker dropped {most_dropped} records in a row, so no batch will ever come")
-            if dropped:
-                continue
-            if not isinstance(result, dict) or not all(map(_is_list, result.values())):
-                raise DataError(f"{describe(row)}: a worker must give a dict of lists or None, not {result!r:.80}")
-            kept.append(result)
-            if len(kept) == size:
-                try:
-                    batch = join(kept)
-                except DataError as error:
-                    raise DataError(f"the batch that ends at {describe(row)}: {error}") from None
-                used[0], kept = row + 1, []
-                yield batch
+        draws = map(_OneDraw, keys.tolist())
+        return self.gather(call_on_each(lambda row: self.fn(row, next(draws)), columns.rows()))
 
 
 def _is_list(values: Any) -> bool:

@@ -7,7 +7,7 @@ the ranks of a host share one copy.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -107,7 +107,7 @@ class _CachedRows(_Rows):
     def __len__(self) -> int:
         return self._length
 
-    def _tensors(self, index: int) -> list[torch.Tensor]:
+    def __getitem__(self, index: int) -> Sequence[torch.Tensor]:
         row = self.pipe[index]
         return [torch.as_tensor(row[name], dtype=torch.int64, device="cpu") for name in self.fields]
 
@@ -145,7 +145,7 @@ class GPTPretrainingDataset(_CachedRows):
         super().__init__(rows)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, ...]:
-        return tuple(self._tensors(index))
+        return tuple(super().__getitem__(index))
 
 
 class BertPretrainingDataset(_CachedRows):
@@ -160,9 +160,6 @@ class BertPretrainingDataset(_CachedRows):
         self.max_pred_length = None if max_pred_length is None else check_int("max_pred_length", max_pred_length)
         files = BertFiles(self.name_files(input_file, use_last_file_only), self.max_pred_length)
         super().__init__(Pipe(files).cache(workers=_BUILDERS))
-
-    def __getitem__(self, index: int) -> list[torch.Tensor]:
-        return self._tensors(index)
 
 
 OpenwebtextPretrainingDataset = GPTPretrainingDataset
@@ -217,7 +214,7 @@ class PretrainingLoader(DataLoader[Any]):
     def __init__(self, dataset: _CachedRows, batch_size: int, seed: int, rank: int, size: int, shuffle: bool) -> None:
         seed = check_int("seed", seed, None)
         rows = dataset.pipe.then(node_step(SamplerOrder, seed)) if shuffle else dataset.pipe
-        self.pipe = rows.shard(rank, size).then(node_step(PaddedBatch, batch_size))
+        self.pipe = rows.shard(rank, size).then(node_step(PaddedBatch, batch_size, True, None))  # full batches only
         sampler = _PipeSampler(self.pipe, dataset, num_replicas=size, rank=rank, shuffle=shuffle, seed=seed)
         accelerator = getattr(torch, "accelerator", torch.cuda)  # the former came with torch 2.6
         options = {"collate_fn": dataset.collate, "pin_memory": accelerator.is_available(), "drop_last": True}

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import difflib
-import json
-import os
+import math
 import types
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from ..core.errors import check_choice, check_int
+from ..distributed.launcher import json_setting
 
 _STRATEGIES = {"cluster": "DPT", "spread": "TPD", **{name: name for name in ("DPT", "DTP", "PDT", "PTD", "TDP", "TPD")}}
 _DEFAULTS = {
@@ -37,7 +38,8 @@ def read_config(config: Mapping[str, Any] | None) -> types.SimpleNamespace:
     """The defaults, overridden by `config`, overridden by the JSON in `SM_HP_MP_PARAMETERS`."""
     if not isinstance(config, Mapping | None):
         raise TypeError(f"the config must be a dict, not {config!r}")
-    settings = {**_DEFAULTS, **_without_alias(config or {}), **_without_alias(_from_environment())}
+    overrides = json_setting("SM_HP_MP_PARAMETERS", dict, "a JSON object")
+    settings = {**_DEFAULTS, **_without_alias(config or {}), **_without_alias(overrides)}
     known = [*_DEFAULTS, *_MODEL_KEYS.split()]
     for key in map(str, settings):
         if key not in known and not key.startswith(_MODEL_PREFIXES):
@@ -51,17 +53,6 @@ def read_config(config: Mapping[str, Any] | None) -> types.SimpleNamespace:
     return types.SimpleNamespace(**settings)
 
 
-def _from_environment() -> dict[str, Any]:
-    text = os.environ.get("SM_HP_MP_PARAMETERS") or "{}"
-    try:
-        settings = json.loads(text)
-    except ValueError:
-        settings = None
-    if not isinstance(settings, dict):
-        raise ValueError(f"SM_HP_MP_PARAMETERS must be a JSON object, not {text!r}")
-    return settings
-
-
 def _without_alias(config: Mapping[str, Any]) -> dict[str, Any]:
     settings = dict(config)
     if "partitions" in settings:
@@ -71,50 +62,20 @@ def _without_alias(config: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-@dataclasses.dataclass(frozen=True)
-class Grid:
-    """Ranks as mixed-radix numbers, with a digit each for D (reduced data), P (pipeline) and T (tensor).
+def groups_of_ranks(config: Any, world_size: int, letters: str) -> list[list[int]]:
+    """All groups of one kind, each in ascending order.
 
-    A kind of group is named by the letters that vary within it: "DT" is the library's data-parallel group.
+    The ranks form a grid with the axes D (reduced data), P (pipeline) and T (tensor), in the placement strategy's
+    order. `letters` are the axes along which a group extends: "DT" is the library's data-parallel group.
     """
-
-    sizes: dict[str, int]  # slowest digit first
-
-    @classmethod
-    def of(cls, config: Any, world_size: int) -> Grid:
-        stages, shards = config.pipeline_parallel_degree, config.tensor_parallel_degree
-        if world_size % (stages * shards):
-            raise ValueError(
-                f"pipeline_parallel_degree {stages} times tensor_parallel_degree {shards} must divide the number of "
-                f"processes, which is {world_size}: try torchrun --nproc-per-node {stages * shards}"
-            )
-        sizes = {"D": world_size // (stages * shards), "P": stages, "T": shards}
-        return cls({letter: sizes[letter] for letter in _STRATEGIES[config.placement_strategy]})
-
-    def size(self, letters: str) -> int:
-        return self.place(0, letters)[1]
-
-    def index(self, rank: int, letters: str) -> int:
-        """Where `rank` stands in its group of that kind."""
-        return self.place(rank, letters)[0]
-
-    def place(self, rank: int, letters: str) -> tuple[int, int]:
-        index, size = 0, 1
-        for letter, radix in reversed(self.sizes.items()):
-            rank, digit = divmod(rank, radix)
-            if letter in letters:
-                index, size = index + digit * size, size * radix
-        return index, size
-
-    def select(self, indices: Mapping[str, int]) -> list[int]:
-        """The ranks, ascending, that have the given index in each given kind of group."""
-        ranks = range(self.size("DPT"))
-        return [rank for rank in ranks if all(self.index(rank, kind) == index for kind, index in indices.items())]
-
-    def groups(self, letters: str) -> list[list[int]]:
-        """All groups of that kind."""
-        fixed = "".join(set("DPT") - set(letters))
-        groups: list[list[int]] = [[] for _ in range(self.size(fixed))]
-        for rank in range(self.size("DPT")):
-            groups[self.index(rank, fixed)].append(rank)
-        return groups
+    stages, shards = config.pipeline_parallel_degree, config.tensor_parallel_degree
+    if world_size % (stages * shards):
+        raise ValueError(
+            f"pipeline_parallel_degree {stages} times tensor_parallel_degree {shards} must divide the number of "
+            f"processes, which is {world_size}: try torchrun --nproc-per-node {stages * shards}"
+        )
+    sizes = {"D": world_size // (stages * shards), "P": stages, "T": shards}
+    axes = _STRATEGIES[config.placement_strategy]
+    grid = np.arange(world_size).reshape([sizes[axis] for axis in axes])
+    own_axes_last = np.argsort([axis in letters for axis in axes], kind="stable")
+    return grid.transpose(own_axes_last).reshape(-1, math.prod(sizes[axis] for axis in letters)).tolist()

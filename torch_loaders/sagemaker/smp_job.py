@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from ..core.errors import check_int
 from ..distributed import launcher, messages
-from .smp_config import Grid
+from .smp_config import groups_of_ranks
 
 _DEFAULT_PORT = 29760
 
@@ -35,36 +35,34 @@ class RankType(enum.Enum):
     MP_RANK = 5
 
 
-KINDS = ("DPT", "P", "T", "D", "DT", "PT")
-"""The digits of the grid that vary within a group, by the value of its `CommGroup` or `RankType`."""
+_AXES = dict(zip(CommGroup, ("DPT", "P", "T", "D", "DT", "PT"), strict=True))
+"""The axes of the grid of ranks along which each kind of group extends."""
 
 
 class Job:
     """Building one is collective. It joins `torch.distributed`, unless the script already has."""
 
     def __init__(self, config: Any) -> None:
-        launch = _existing() or launcher.from_environment() or launcher.Launch(0, 1)
+        joined = launcher.Launch(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else None
+        launch = joined or launcher.from_environment() or launcher.Launch(0, 1)
         self.rank = launch.rank
-        self.grid = Grid.of(config, launch.world_size)
-        if self.grid.size("DT") > 1 and not (config.ddp or getattr(config, "horovod", False)):
+        self.groups = {kind: groups_of_ranks(config, launch.world_size, axes) for kind, axes in _AXES.items()}
+        if len(self.groups[CommGroup.DP_GROUP][0]) > 1 and not (config.ddp or getattr(config, "horovod", False)):
             warnings.warn("SageMaker's library needs ddp=True for tensor or data parallelism", stacklevel=3)
-        if not dist.is_initialized():
+        if not joined:
             _join(launch, config.ddp_port)
         self.world = dist.group.WORLD
-        self.local_rank, self.local_size = self._place_on_host()
-        self.members: dict[str, list[int]] = {}
-        self.process_groups: dict[str, Any] = {}
+        hosts = messages.allgather(launcher.host_name())
+        self.local_rank, self.local_size = hosts[: self.rank].count(hosts[self.rank]), hosts.count(hosts[self.rank])
+        self.members: dict[CommGroup, list[int]] = {}
+        self.process_groups: dict[CommGroup, Any] = {}
         made: dict[tuple[int, ...], Any] = {tuple(range(launch.world_size)): self.world}
-        for kind in KINDS:
-            for ranks in self.grid.groups(kind):
+        for kind, groups in self.groups.items():
+            for ranks in groups:
                 if tuple(ranks) not in made:
                     made[tuple(ranks)] = dist.new_group(ranks)
                 if self.rank in ranks:
                     self.members[kind], self.process_groups[kind] = ranks, made[tuple(ranks)]
-
-    def _place_on_host(self) -> tuple[int, int]:
-        hosts = messages.allgather(launcher.host_name())
-        return hosts[: self.rank].count(hosts[self.rank]), hosts.count(hosts[self.rank])
 
     @property
     def alive(self) -> bool:
@@ -73,7 +71,7 @@ class Job:
     def group(self, group: CommGroup) -> list[int]:
         if not isinstance(group, CommGroup):
             raise TypeError(f"expected a group such as smp.PP_GROUP, not {group!r}")
-        return self.members[KINDS[group.value]]
+        return self.members[group]
 
     def others(self, group: CommGroup) -> list[int]:
         return [rank for rank in self.group(group) if rank != self.rank]
@@ -95,21 +93,18 @@ class Job:
 
     def select(self, **indices: int | None) -> list[int]:
         """The ranks with the given `pp_rank`, `dp_rank` and so on, where None means this rank's."""
-        chosen = {}
-        for name, index in indices.items():
-            kind = KINDS[RankType[name.upper()].value]
-            chosen[kind] = self.grid.index(self.rank, kind) if index is None else check_int(name, index)
-            if chosen[kind] >= self.grid.size(kind):
-                raise ValueError(f"{name} must be less than {self.grid.size(kind)}, not {index}")
-        return self.grid.select(chosen)
+        chosen = set(self.members[CommGroup.WORLD])
+        for name, given in indices.items():
+            kind = CommGroup(RankType[name.upper()].value)
+            index = self.members[kind].index(self.rank) if given is None else check_int(name, given)
+            if index >= len(self.members[kind]):
+                raise ValueError(f"{name} must be less than {len(self.members[kind])}, not {index}")
+            chosen &= {ranks[index] for ranks in self.groups[kind]}
+        return sorted(chosen)
 
     def collect(self, value: Any, group: CommGroup) -> list[Any]:
         """One message from each other member, with `value` in this rank's place."""
         return [value if rank == self.rank else messages.receive(rank) for rank in self.group(group)]
-
-
-def _existing() -> launcher.Launch | None:
-    return launcher.Launch(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else None
 
 
 def _join(launch: launcher.Launch, port: int | None) -> None:

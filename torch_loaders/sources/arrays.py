@@ -40,12 +40,10 @@ class ArrayRows(InMemory, stored_as="ArrayRows"):
 
     def __init__(self, columns: dict[str, Any]) -> None:
         self.columns = columns
+        self.npy_files = {name: column for name, column in columns.items() if isinstance(column, NpyFile)}
+        self.npy_paths = [file.path for file in self.npy_files.values()]
         if not self.npy_files:
             self.prepare()
-
-    @property
-    def npy_files(self) -> list[NpyFile]:
-        return [column for column in self.columns.values() if isinstance(column, NpyFile)]
 
     @lazy
     def arrays(self) -> dict[str, Any]:
@@ -56,15 +54,14 @@ class ArrayRows(InMemory, stored_as="ArrayRows"):
         counts = {name: len(array) for name, array in arrays.items()}
         if len(set(counts.values())) > 1:
             message = f"the columns of from_arrays() must have one length, not {counts}"
-            paths = ", ".join(file.path for file in self.npy_files)
-            raise DataError(f"{paths}: {message}") if paths else ValueError(message)
+            raise DataError(f"{', '.join(self.npy_paths)}: {message}") if self.npy_paths else ValueError(message)
         return arrays
 
     def prepare(self) -> None:
         _ = self.arrays
 
     def label(self) -> str:
-        return f"from_arrays({[file.path for file in self.npy_files]})" if self.npy_files else super().label()
+        return f"from_arrays({self.npy_paths})" if self.npy_paths else super().label()
 
     @property
     def length(self) -> int:
@@ -77,22 +74,19 @@ class ArrayRows(InMemory, stored_as="ArrayRows"):
         return Columns({name: _take(array, rows) for name, array in self.arrays.items()}, len(rows))
 
     def trace(self, row: int, epoch: int) -> list[Span]:
-        return [Span(next((file.path for file in self.npy_files), None), None, row)]
+        return [Span(next(iter(self.npy_paths), None), None, row)]
 
     def source_files(self) -> Sequence[SourceFile]:
-        return [npy.file for npy in self.npy_files]
+        return [npy.file for npy in self.npy_files.values()]
 
     def current(self, relist: bool) -> Self:
         if not relist or all(file == file.refreshed() for file in self.source_files()):
             return self
-        return self.replaced(
-            columns=self.columns
-            | {name: npy.replaced() for name, npy in self.columns.items() if isinstance(npy, NpyFile)}
-        )
+        reopened = {name: npy.replaced() for name, npy in self.npy_files.items()}
+        return self.replaced(columns=self.columns | reopened, npy_files=reopened)
 
     def key(self) -> Any:
-        files = {name: column.file for name, column in self.columns.items() if isinstance(column, NpyFile)}
-        return self.name, self.arrays | files
+        return self.name, self.arrays | {name: npy.file for name, npy in self.npy_files.items()}
 
 
 def _take(array: Any, rows: Array) -> Column:

@@ -87,9 +87,8 @@ class CustomRows(FileSource, Indexed, stored_as="CustomRows"):
         except RowError as error:
             raise self.fault(error, rows, epoch) from None
         except Exception as error:
-            annotate(
-                error, f"in {self.label()}, at {'or after ' * (len(rows) > 1)}{self.describe(int(rows[0]), epoch)}"
-            )
+            first = self.describe(int(rows[0]), epoch)
+            annotate(error, f"in {self.label()}, at {'or after ' * (len(rows) > 1)}{first}")
             raise
         return columns
 
@@ -110,8 +109,7 @@ class CustomRows(FileSource, Indexed, stored_as="CustomRows"):
     def key(self) -> Any:
         return self.source, self.files
 
-    def partitions(self) -> list[Node]:
-        return [self]
+    partitions = Node.partitions  # cached as a whole, not file by file
 
 
 class CustomFiles(FileStream, stored_as="CustomFiles"):
@@ -142,9 +140,8 @@ class _CustomFormat(FileFormat):
         done = mark or 0
         with file.open() as raw:
             try:
-                for rows in in_lists(
-                    map(copy_row, itertools.islice(self.user.read(raw), done, None)), Pacer(ROWS_AT_ONCE)
-                ):
+                remaining = itertools.islice(self.user.read(raw), done, None)
+                for rows in in_lists(map(copy_row, remaining), Pacer(ROWS_AT_ONCE)):
                     yield Block(Columns.from_rows(rows), np.arange(done + 1, done + 1 + len(rows)), done)
                     done += len(rows)
             except Exception as error:

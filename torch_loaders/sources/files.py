@@ -153,5 +153,4 @@ class FileList(FileSource, Indexed, stored_as="FileList"):
     def key(self) -> Any:
         return "list_files", [(file.path, file.stamp) for file in self.files]  # a map downstream will open them
 
-    def partitions(self) -> list[Node]:
-        return [self]
+    partitions = Node.partitions  # cached as a whole, not file by file

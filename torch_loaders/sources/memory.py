@@ -58,32 +58,28 @@ class SequenceRows(InMemory, stored_as="SequenceRows"):
         return self.name, self.rows
 
 
-class DatasetRows(Indexed, stored_as="DatasetRows"):
+class DatasetRows(SequenceRows, stored_as="DatasetRows"):
+    """`rows` is a map-style dataset, so reading one runs the user's code."""
+
+    name = "from_dataset"
     traits = Traits(user_code=True)
 
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
-
     def label(self) -> str:
-        return f"from_dataset({type(self.dataset).__name__})"
+        return f"from_dataset({type(self.rows).__name__})"
 
     def order(self) -> str:
         return f"from_dataset({self.length} rows)"  # not its rows: a dataset may augment them at random
 
-    @property
-    def length(self) -> int:
-        return len(self.dataset)
-
     def take(self, rows: Array, epoch: int) -> Columns:
         numbers = rows.tolist()
         found: list[Any] = []
-        read_many = getattr(self.dataset, "__getitems__", None)
+        read_many = getattr(self.rows, "__getitems__", None)
         try:
             if read_many:
                 found = list(map(copy_row, read_many(numbers)))
             else:
                 for row in numbers:
-                    found.append(copy_row(self.dataset[row]))
+                    found.append(copy_row(self.rows[row]))
         except Exception as error:
             where = f"one of rows {numbers}" if read_many and len(numbers) > 1 else f"row {numbers[len(found)]}"
             annotate(error, f"in {self.label()}, at {where}")
@@ -91,6 +87,3 @@ class DatasetRows(Indexed, stored_as="DatasetRows"):
         if len(found) != len(numbers):
             raise DataError(f"{self.label()}: __getitems__ returned {len(found)} rows for {len(numbers)}")
         return Columns.from_rows(found)
-
-    def key(self) -> Any:
-        return "from_dataset", self.dataset

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import math
 import mmap
 import os
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 import cachetools
 import numpy as np
 
-from ...core.column import NUMERIC_KINDS, Column, join_columns, take_column
+from ...core.column import NUMERIC_KINDS, Column, take_column
 from ...core.columns import Columns
 from ...core.errors import DataError, LoaderError, import_extra
 from ...core.ragged import Array, Ragged, groups
@@ -90,7 +89,7 @@ class Hdf5File:
         return Field(kind, dtype, shape, max(block_rows, 1), offset if dataset.id.get_storage_size() else None)
 
     def take(self, rows: Array) -> Columns:
-        """A copy of `rows`, which may come in any order and repeat."""
+        """A copy of `rows`: one or more, which may come in any order and repeat."""
         if self.file.is_local and self.file.refreshed().stamp != self.file.stamp:
             self._check_unchanged()
         with contextlib.ExitStack() as stack:
@@ -116,16 +115,12 @@ class Hdf5File:
 
     def _from_blocks(self, name: str, rows: Array, dataset: Any) -> Column:
         size, cache = self.fields[name].block_rows, _block_cache(os.getpid())
-        starts, places = zip(*groups(rows - rows % size) or [(0, rows)], strict=True)
-        parts: list[Any] = []
-        for start, where in zip(starts, places, strict=True):
+        by_block, parts = groups(rows - rows % size), []
+        for start, where in by_block:
             key = self.file.path, self.file.stamp, name, size, start
             block = cache(key, functools.partial(self._read_block, name, start, dataset))
-            parts.append(take_column(block, rows[where] - start))
-        if len(parts) == 1:
-            return parts[0]
-        column: Any = list(itertools.chain(*parts)) if isinstance(parts[0], list) else join_columns(parts)
-        return column if (rows[1:] >= rows[:-1]).all() else take_column(column, np.argsort(np.concatenate(places)))
+            parts.append(Columns({name: take_column(block, rows[where] - start)}, len(where)))
+        return Columns.merge(parts, np.concatenate([where for _, where in by_block])).stored[name]
 
     def _read_block(self, name: str, start: int, dataset: Any) -> Column:
         field, stored = self.fields[name], dataset(name)

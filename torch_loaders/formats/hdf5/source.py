@@ -27,6 +27,9 @@ class Hdf5Source(FileSource, Indexed, stored_as="Hdf5Source"):
     def open_file(self, file: SourceFile) -> Hdf5File:
         return Hdf5File(file, self.columns, in_order=self.is_partition)
 
+    def read_file(self, table: Hdf5File, rows: Array) -> Columns:
+        return table.take(rows)
+
     @lazy
     def tables(self) -> list[Hdf5File]:
         return [self.open_file(file) for file in self.files]
@@ -48,7 +51,7 @@ class Hdf5Source(FileSource, Indexed, stored_as="Hdf5Source"):
 
     def take(self, rows: Array, epoch: int) -> Columns:
         by_file = groups(self._files_of(rows))
-        parts = [self.tables[file].take(rows[where] - self.firsts[file]) for file, where in by_file]
+        parts = [self.read_file(self.tables[file], rows[where] - self.firsts[file]) for file, where in by_file]
         return Columns.merge(parts, np.concatenate([rows[:0], *(where for _, where in by_file)]))
 
     def lengths(self, rows: Array, epoch: int, name: str) -> Array:

@@ -92,8 +92,7 @@ class Megatron(FileSource, Indexed, stored_as="Megatron"):
     def key(self) -> Any:
         return "read_megatron", self.by, self.files
 
-    def partitions(self) -> list[Node]:
-        return [self]
+    partitions = Node.partitions  # cached as a whole, not file by file
 
 
 class _FileTape(Tape):

@@ -85,5 +85,4 @@ class Records(FileSource, Indexed, stored_as="Records"):
     def key(self) -> Any:
         return "read_records", self.columns, self.plain, self.files
 
-    def partitions(self) -> list[Node]:
-        return [self]
+    partitions = Node.partitions  # cached as a whole, not file by file

@@ -15,7 +15,7 @@ from ...core.columns import Columns, Reader
 from ...core.errors import DataError, annotate
 from ...core.indexed import Indexed
 from ...core.node import Traits, lazy
-from ...core.ragged import Array, Ragged, offsets_of
+from ...core.ragged import Array, Ragged, groups, offsets_of
 from ...io.identity import evenly
 from .rows import columns_from_batch, columns_from_table, needs_decoding
 
@@ -99,40 +99,33 @@ class HuggingFaceRows(Indexed, stored_as="HuggingFaceRows"):
     # `pack` plans from Arrow's offsets, and copies only the tokens that it needs.
 
     @lazy
-    def _views(self) -> dict[str, list[Ragged] | None]:
-        return {}
-
-    def _sequences(self, name: str) -> list[Ragged] | None:
-        """A column of lists of numbers, a record batch at a time and not copied; None for any other column."""
-        if name not in self._views:
-            plain = self.transform is None and name in self.names and self.batches
-            kind = self.batches[0].schema.field(name).type if plain else pa.null()
+    def sequences(self) -> dict[str, list[Ragged]]:
+        """The columns of lists of numbers without nulls, a record batch at a time and not copied."""
+        views = {}
+        for field in self.batches[0].schema if self.batches and not self.transform else ():
+            kind, arrays = field.type, [batch.column(field.name) for batch in self.batches]
             is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind)
-            views = None
-            if is_list and (pa.types.is_integer(kind.value_type) or pa.types.is_floating(kind.value_type)):
-                arrays = [batch.column(name) for batch in self.batches]
-                if not any(array.null_count or array.values.null_count for array in arrays):
-                    views = [Ragged(array.values.to_numpy(), array.offsets.to_numpy()) for array in arrays]
-            self._views[name] = views
-        return self._views[name]
+            of_numbers = is_list and (pa.types.is_integer(kind.value_type) or pa.types.is_floating(kind.value_type))
+            if of_numbers and not any(array.null_count or array.values.null_count for array in arrays):
+                views[field.name] = [Ragged(array.values.to_numpy(), array.offsets.to_numpy()) for array in arrays]
+        return views
 
     def lengths(self, rows: Array, epoch: int, name: str) -> Array:
-        if (views := self._sequences(name)) is None:
+        if name not in self.sequences:
             return super().lengths(rows, epoch, name)
         batches, inside = self._locate(self._stored_rows(rows))
         lengths = np.empty(len(rows), np.int64)
-        order = np.argsort(batches, kind="stable")
-        for group in np.split(order, np.flatnonzero(np.diff(batches[order])) + 1) if len(rows) else ():
-            offsets = views[batches[group[0]]].offsets
+        for batch, group in groups(batches):
+            offsets = self.sequences[name][batch].offsets
             lengths[group] = offsets[inside[group] + 1] - offsets[inside[group]]
         return lengths
 
     def row_bytes(self, rows: Array, epoch: int) -> Array | None:
-        lengths = [self.lengths(rows, epoch, name) for name in self.names if self._sequences(name)]
+        lengths = [self.lengths(rows, epoch, name) for name in self.sequences]
         return 8 * np.sum(lengths, axis=0) if lengths else None
 
     def plan_spans(self, rows: Array, starts: Array, stops: Array, epoch: int, names: Sequence[str]) -> Reader:
-        columns = {name: views for name in names if (views := self._sequences(name))}
+        columns = {name: self.sequences[name] for name in names if name in self.sequences}
         lengths = [self.lengths(rows, epoch, name) for name in columns] if len(columns) > 1 else []
         if len(columns) < len(names) or any((each != lengths[0]).any() for each in lengths):
             return super().plan_spans(rows, starts, stops, epoch, names)  # which also names the row at fault

@@ -8,7 +8,6 @@ keeps its share of the rows.
 from __future__ import annotations
 
 import copy
-import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -61,10 +60,6 @@ def _private(dataset: Any, form: str | None) -> Any:
 def _is_shard_wise(step: Any) -> bool:
     counts_rows = getattr(step, "with_indices", False) or getattr(step, "drop_last_batch", False)
     return type(step).__name__ in _SHARD_WISE and not counts_rows
-
-
-def _place(shard: int, row: int) -> str:
-    return f"shard {shard} of the Hugging Face dataset, row {row}"
 
 
 class HuggingFaceStream(Stream, stored_as="HuggingFaceStream"):
@@ -132,7 +127,7 @@ class HuggingFaceStream(Stream, stored_as="HuggingFaceStream"):
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
         first, row, state = mark or (0, 0, None)
         for turn, (shard, lane) in enumerate(shares_of(self.shards, context)[first:], first):
-            place = functools.partial(_place, shard) if self.by_shard else None
+            place = f"shard {shard} of the Hugging Face dataset, row {{}}".format if self.by_shard else None
             key = derive("huggingface", shard, *(self.node_split or ()))
             for columns, start, before in self._read(shard, context.epoch, row, state):
                 origin = make_origin(place, key, np.arange(start, start + len(columns)))
