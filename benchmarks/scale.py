@@ -84,17 +84,17 @@ def worker_growth(run: Run) -> None:
 
 def prepare_billion(run: Run) -> None:
     """10^9 documents, 10^12 tokens: a real saved folder whose 10,000 parts are links to one of 100,000 documents."""
-    from torch_loaders.cache.checked_json import read_sealed, write_sealed
+    from torch_loaders.cache.disk import dump_checked, read_checked
     from torch_loaders.cache.saved_folder import MANIFEST, part_name
 
     folder = run.kept / "scale-billion"
     random_documents(100_000, 1000).save(folder, overwrite=True)
-    manifest = read_sealed(folder / MANIFEST)
+    manifest = read_checked(folder / MANIFEST)
     (record,) = manifest["parts"]
     parts = [record | {"name": part_name(part, record["checksum"])} for part in range(10_000)]
     for part in parts[1:]:
         os.link(folder / record["name"], folder / part["name"])
-    write_sealed(folder / MANIFEST, manifest | {"parts": parts})
+    (folder / MANIFEST).write_bytes(dump_checked(manifest | {"parts": parts}))
 
 
 def reach_step(order: str, share: float, run: Run) -> None:

@@ -42,7 +42,7 @@ from .inspection.trace import Trace, trace
 from .sagemaker.jobs import check_not_divided
 from .sources.custom import CustomRows, Source
 from .tokenize.chat import TokenizeChat
-from .tokenize.text import Tokenize
+from .tokenize.stage import Tokenize
 from .transforms import batch, limit, repeat, shard, shuffle
 from .transforms.apply import Apply
 from .transforms.custom import CustomStage, Transform

@@ -1,22 +1,19 @@
 """The samples of the stored formats in tests/data, and the pipes that they come from.
 
 `python -m tests.cache.samples` writes those of the present format. Once a format is released, its samples never change.
+Format 2 differs from format 1 only in the manifest of a saved folder, so that is all that its sample holds.
 """
 
-import itertools
 import json
 import shutil
-import tempfile
 from pathlib import Path
 
 import fsspec
 import numpy as np
 
 import torch_loaders as tl
-from tests.cache.helpers import VALUES, exact_items
-from tests.support import documents, items
-from torch_loaders.cache import part_writer
-from torch_loaders.cache.layout import CACHE_FORMAT
+from tests.support import documents
+from torch_loaders.cache.layout import SAVED_FORMAT
 
 DATA = Path(__file__).parents[1] / "data"
 ROWS = [row | {"text": f"row {row['id']}"} for row in documents(24)]
@@ -30,14 +27,6 @@ def source():
     return tl.read_jsonl("memory://sample")
 
 
-def every_kind():
-    """Rows with a column of each layout, and values of each tagged type."""
-    rng = np.random.default_rng(0)
-    rows = [{name: make(rng) for name, make in VALUES.items()} for _ in range(12)]
-    uneven = tl.from_iterable([{"a": 1}, {}] * 4).map(dict)
-    return tl.concat([source(), tl.from_iterable(rows), uneven, tl.from_iterable([1, "two"])])
-
-
 def pipes(cache):
     cached = source().cache(cache)
     return {
@@ -48,22 +37,24 @@ def pipes(cache):
     }
 
 
+def with_roles():
+    """An image, a second group of tokens, and labels under a name that no rule knows."""
+    rows = [
+        {
+            "input_ids": [5, 6, 7][:length],
+            "image": np.full((2, 2, 3), length, np.uint8),
+            "labels": [8, 9, 10][: 4 - length],
+        }
+        for length in (1, 2, 3)
+    ]
+    return tl.from_iterable(rows).with_decoder_inputs(start_id=1).rename(labels="answer")
+
+
 def write(folder):
     shutil.rmtree(folder, ignore_errors=True)
-    states = {}
-    with tempfile.TemporaryDirectory() as cache:
-        for name, pipe in pipes(cache).items():
-            iterator = iter(pipe)
-            list(itertools.islice(iterator, 5))
-            states[name] = {"state": pipe.state_dict(), "rest": items(iterator)}
-        for kept in ("parts", "manifests"):
-            shutil.copytree(Path(cache, f"v{CACHE_FORMAT}", kept), folder / "cache" / f"v{CACHE_FORMAT}" / kept)
-    (folder / "states.json").write_text(json.dumps(states) + "\n")
-    part_writer.SEGMENT_BYTES = 3000
-    every_kind().save(folder / "saved")
+    with_roles().save(folder / "saved")
     (folder / "saved/.lock").unlink(missing_ok=True)
-    (folder / "saved.json").write_text(json.dumps(exact_items(every_kind())) + "\n")
 
 
 if __name__ == "__main__":
-    write(DATA / f"format-{CACHE_FORMAT}")
+    write(DATA / f"format-{SAVED_FORMAT}")

@@ -36,7 +36,7 @@ def test_a_build_killed_at_any_moment(tmp_path):
 
         def watch(frame, event, callee):
             name = callee.__name__ if event == "c_return" else frame.f_code.co_name
-            if (name in calls or (event, name) == ("return", "_to_batch")) and event in ("c_return", "return"):
+            if (name in calls or (event, name) == ("return", "encode")) and event in ("c_return", "return"):
                 next(moments) == moment and die()
 
         sys.setprofile(watch)

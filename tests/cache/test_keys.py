@@ -18,7 +18,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import torch_loaders as tl
 from tests.cache.helpers import ROWS, cached, corpus, node_of, parts_in
-from tests.support import ids, items, write_jsonl
+from tests.support import ids, items, write_files, write_jsonl
 from torch_loaders.cache.folder import CacheFolder
 from torch_loaders.cache.keys import Fingerprints
 
@@ -185,6 +185,56 @@ def test_a_random_function_warns_and_keeps_its_rows(tmp_path):
     first = list(pipe.cache())
     with pytest.warns(UserWarning, match="another result each time"):
         assert list(pipe.cache()) == first
+
+
+def with_a_set():
+    seen = set()
+    return lambda row: row["id"] not in seen and not seen.add(row["id"])
+
+
+def with_a_nested_set():
+    return functools.partial(lambda state, row: state["is_new"](row), {"is_new": with_a_set()})
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("workers", [None, 3])
+@pytest.mark.parametrize("is_new", [with_a_set, with_a_nested_set])
+def test_a_function_that_remembers_rows_sees_them_all_in_order(tmp_path, cache_folder, is_new, workers):
+    def unique(data=tmp_path / "data"):
+        return tl.read_jsonl(data).filter(is_new()).cache(workers=workers)
+
+    write_jsonl(tmp_path / "data/0.jsonl", [])
+    write_jsonl(tmp_path / "data/1.jsonl", ROWS[:20])
+    assert ids(unique()) == list(range(20))
+    write_jsonl(tmp_path / "data/2.jsonl", ROWS[10:])
+    assert ids(pipe := unique()) == list(range(40))
+    assert str(node_of(pipe).trace(20, 0)[0]) == f"{tmp_path}/data/2.jsonl, line 11"
+    before = parts_in(cache_folder)
+    assert ids(unique()) == ids(unique(shutil.copytree(tmp_path / "data", tmp_path / "moved"))) == list(range(40))
+    assert parts_in(cache_folder) == before
+
+
+def test_ranks_leave_a_function_that_remembers_rows_to_one(tmp_path, cache_folder):
+    data = write_files(tmp_path / "data", ROWS * 2, [30, 30, 20])
+    for rank in (1, 0):
+        node_of(tl.read_jsonl(data).filter(with_a_set()).cache()).build_share(rank, 2)
+    assert node_of(pipe := tl.read_jsonl(data).filter(with_a_set()).cache()).is_built()
+    assert ids(pipe) == list(range(40)) and len(parts_in(cache_folder)) == 1
+
+
+def test_looking_for_stale_rows_leaves_a_function_as_it_was(tmp_path, monkeypatch):
+    data = corpus(tmp_path)
+    for shift in (1, 2, 2):
+        monkeypatch.setenv("SHIFT", str(shift))
+        pipe = tl.read_jsonl(data).filter(with_a_set()).map(lambda row: {"id": row["id"] + int(os.environ["SHIFT"])})
+        assert ids(pipe.cache()) == list(range(shift, 40 + shift))
+    assert ids(pipe) == list(range(2, 42))
+
+
+def test_a_tokenizer_that_keeps_its_settings_remembers_no_rows(tmp_path, cache_folder):
+    tokenizer = Tokenizer(models.WordLevel({"?": 0}, "?"))
+    len(tl.read_jsonl(corpus(tmp_path)).map(lambda row: tokenizer.enable_truncation(5) or row).cache())
+    assert len(parts_in(cache_folder)) == 4
 
 
 def test_version_and_arguments(tmp_path, cache_folder):

@@ -30,7 +30,7 @@ def saved(bucket, tmp_path, monkeypatch):
     monkeypatch.setattr(part_writer, "SEGMENT_BYTES", 1)
     monkeypatch.setattr("torch_loaders.transforms.map.Map.rows_at_once", SEGMENT_ROWS)
     monkeypatch.setattr("torch_loaders.core.indexed._USER_ROWS", SEGMENT_ROWS)
-    monkeypatch.setattr("torch_loaders.transforms.tokens.packed_rows._PROBED_ROWS", SEGMENT_ROWS)
+    monkeypatch.setattr("torch_loaders.core.roles._SAMPLE_ROWS", SEGMENT_ROWS)
     thirds = [tl.from_iterable(rows[start : start + 256]).map(dict) for start in (0, 256, 512)]
     tl.concat(thirds).save(tmp_path / "saved")
     bucket.put({path.name: path.read_bytes() for path in (tmp_path / "saved").glob("[pt]*")})

@@ -3,11 +3,12 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 import torch_loaders as tl
 from tests.cache.helpers import exact_items, node_of, parts_in
-from tests.cache.samples import DATA, ROWS, pipes, source
+from tests.cache.samples import DATA, ROWS, pipes, source, with_roles
 from tests.support import items, through_json
 from torch_loaders.cache.upkeep import list_caches
 
@@ -18,6 +19,16 @@ def test_a_saved_folder():
     loaded = tl.load(SAMPLE / "saved")
     assert through_json(exact_items(loaded)) == json.loads((SAMPLE / "saved.json").read_text())
     assert str(node_of(loaded).trace(13, 0)[0]) == "memory:///sample/1.jsonl, line 2"
+
+
+def test_a_saved_folder_with_roles():
+    loaded = tl.load(DATA / "format-2/saved")
+    assert exact_items(loaded) == exact_items(with_roles())
+    (batch,) = items(loaded.pad(4, 0).batch(3))
+    assert np.shape(batch["image"]) == (3, 2, 2, 3)
+    assert (batch["input_ids"][1], batch["attention_mask"][1]) == ([5, 6, 0, 0], [1, 1, 0, 0])
+    assert (batch["decoder_input_ids"][0], batch["decoder_attention_mask"][0]) == ([1, 8, 9, 0], [1, 1, 1, 0])
+    assert batch["answer"][2] == [8, -100, -100, -100]
 
 
 def test_a_cache_is_used_as_it_is(tmp_path):

@@ -22,7 +22,7 @@ from tests.cache.helpers import (
 )
 from tests.support import ids, items, write_jsonl
 from torch_loaders.cache import part_writer
-from torch_loaders.cache.checked_json import seal, unseal
+from torch_loaders.cache.disk import dump_checked, load_checked
 
 
 @pytest.mark.parametrize("cache", [False, True])
@@ -125,7 +125,7 @@ def test_damage_is_named(tmp_path):
     folder = tmp_path / "saved"
     tl.read_jsonl(corpus(tmp_path)).save(folder)
     part, manifest = next(folder.glob("part-00001-*")), folder / "torch_loaders.json"
-    content = unseal(manifest.read_bytes())
+    content = load_checked(manifest.read_bytes())
     flip_byte(part, content["parts"][1]["starts"][1] - 1)
     with pytest.raises(tl.DataError, match=rf"{part.name}: bytes \d+ to \d+ are damaged"):
         list(tl.load(folder))
@@ -138,8 +138,8 @@ def test_damage_is_named(tmp_path):
         len(tl.load(folder))
     for data, message in [
         (manifest.read_bytes().replace(b'"rows":[10]', b'"rows":[11]'), "damaged or was edited"),
-        (seal(content | {"format": 2}), "format 2, and this release reads 1"),
-        (seal(content | {"parts": [{"name": "../other.arrow"}]}), "cannot have written"),
+        (dump_checked(content | {"format": 3}), "format 3, and this release reads up to 2"),
+        (dump_checked(content | {"parts": [{"name": "../other.arrow"}]}), "cannot have written"),
     ]:
         manifest.write_bytes(data)
         with pytest.raises(tl.DataError, match=message):

@@ -13,7 +13,7 @@ def test_a_warm_cache_builds_no_back_end_and_states_load_across_routes(tmp_path,
     by_object = source.tokenize(reference(GPT2), backend="reference").cache().pack(8)
     state, expected = through_json(by_object.state_dict(steps=3)), items(by_object)[3:]
     assert len(source.tokenize(GPT2).cache()) == 20
-    monkeypatch.setattr(backends, "load", None)
+    monkeypatch.setattr(backends, "fastest", None)
     by_name = source.tokenize(GPT2).cache().pack(8)
     by_name.load_state_dict(state)
     assert items(by_name) == expected

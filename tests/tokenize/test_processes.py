@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 from tests.tokenize.tokenizers_under_test import BERT, GPT2, SMOL, T5, XLMR
-from torch_loaders.tokenize.text import Tokenize
+from torch_loaders.tokenize.stage import Tokenize
 
 
 def python(code, tmp_path, **environment):
@@ -30,8 +30,8 @@ def test_a_warm_start_needs_neither_transformers_nor_the_network(tmp_path):
         import sys
         import pytest
         from tests.tokenize.tokenizers_under_test import *
-        from torch_loaders.transforms.chat import TokenizeChat
-        from torch_loaders.transforms.tokenize import Tokenize
+        from torch_loaders.tokenize.chat import TokenizeChat
+        from torch_loaders.tokenize.stage import Tokenize
 
         def refuse(event, arguments):
             assert event not in ("socket.connect", "socket.getaddrinfo"), arguments
@@ -58,7 +58,7 @@ def test_threads_forks_and_spawned_workers_agree(tmp_path):
         import multiprocessing, threading
         from concurrent.futures import ThreadPoolExecutor
         from tests.tokenize.tokenizers_under_test import *
-        from torch_loaders.transforms.tokenize import Tokenize
+        from torch_loaders.tokenize.stage import Tokenize
 
         TEXTS = odd_texts(60) + ["many words " * 4000]
 

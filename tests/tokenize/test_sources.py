@@ -9,7 +9,7 @@ import tokenizers
 from tests.tokenize.tokenizers_under_test import BERT, GPT2, SMOL, T5, load, odd_texts, reference, run
 from torch_loaders.core.errors import DataError, RowError
 from torch_loaders.tokenize import backends, files
-from torch_loaders.tokenize.text import Tokenize
+from torch_loaders.tokenize.stage import Tokenize
 
 TEXTS = [*odd_texts(40), "A <new> <New>x  <new>", "Zebra zebra"]
 
@@ -80,7 +80,7 @@ def test_tokenizer_json_is_used_alone_only_where_transformers_agrees(small, tmp_
     assert ids(stage) == own(TEXTS)["input_ids"]
     assert ids(stage.replaced(max_length=9)) == own(TEXTS, truncation=True, max_length=9)["input_ids"]
     assert stage.eos_id == own.eos_token_id
-    assert (stage.tokenizer._object is None) == direct
+    assert ("object" not in stage.tokenizer._known) == direct
 
 
 def test_an_object_is_read_once_and_never_changed(small):
@@ -173,10 +173,10 @@ def test_a_failure_in_the_tokenizer_names_the_row():
 def test_fastokens_is_dropped_if_it_disagrees_on_the_probe(small, monkeypatch):
     encode = backends.Fastokens.encode
     monkeypatch.setattr(backends.Fastokens, "encode", lambda self, texts: encode(self, [t.strip() for t in texts]))
-    monkeypatch.setattr(backends, "load", backends.load.__wrapped__)
+    monkeypatch.setattr(backends, "fastest", backends.fastest.__wrapped__)
     stage = Tokenize(small / "gpt2", eos=False)
     assert ids(stage) == load(small / "gpt2")(TEXTS)["input_ids"]
-    assert stage.encoder.name == "tokenizers"
+    assert stage.encoders[0].name == "tokenizers"
 
 
 @pytest.mark.parametrize("name", [BERT, T5])
@@ -184,7 +184,7 @@ def test_long_documents_are_cut_without_changing_their_ids(name):
     texts = ["a", "".join(odd_texts(400)), ""]
     stage = Tokenize(name)
     assert ids(stage, texts) == reference(name)(texts)["input_ids"]
-    assert vars(stage.encoder._standard)["_can_cut"]
+    assert vars(stage.encoders[0]._standard)["_can_cut"]
 
 
 def test_what_is_not_a_tokenizer_is_named_on_first_use(tmp_path):

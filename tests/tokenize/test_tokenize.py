@@ -6,7 +6,7 @@ from tests.tokenize.tokenizers_under_test import BERT, GPT2, SMOL, T5, XLMR, odd
 from torch_loaders.core.columns import Columns
 from torch_loaders.core.errors import MissingColumn, RowError
 from torch_loaders.core.stream import make_origin
-from torch_loaders.tokenize.text import Tokenize
+from torch_loaders.tokenize.stage import Tokenize
 
 TEXTS = odd_texts()
 APPENDED = {GPT2: [50256], SMOL: [2], BERT: [], T5: [], XLMR: []}
@@ -21,7 +21,7 @@ def test_name_folder_and_object_give_the_tokenizers_own_ids(name, tmp_path):
     for stage in stages:
         assert run(stage, text=TEXTS) == {"input_ids": expected}
         assert (stage.pad_id, stage.eos_id) == (tokenizer.pad_token_id, tokenizer.eos_token_id)
-        assert stage.encoder.name == ("fastokens" if name in (GPT2, SMOL) else "tokenizers")
+        assert stage.encoders[0].name == ("fastokens" if name in (GPT2, SMOL) else "tokenizers")
     assert len({stage.order() for stage in stages}) == 1
     cached = list(tl.from_iterable(TEXTS)._staged(stages[0]).cache())
     assert [(row["input_ids"].tolist(), row["input_ids"].dtype) for row in cached] == [

@@ -1,226 +1,152 @@
-"""The cache folder, which many processes and hosts may fill at once."""
+"""The cache folder, which many processes and hosts may fill at once. docs/formats.md lists what it holds."""
 
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import socket
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import BinaryIO, TypeVar
 
 import filelock
 import platformdirs
 import pyarrow as pa
 import xxhash
 
-from ..core.errors import DataError, LoaderError
+from ..core.errors import DataError
+from ..io.mapping import map_file
 from ..io.paths import is_url
 from ..io.source_file import SourceFile
-from .checked_json import read_sealed, write_sealed
+from .disk import CannotWrite, drafting, dump_checked, read_checked, write_atomically, write_if_possible, writing
+from .keys import hash_texts
 from .layout import CACHE_FORMAT, Record
-from .part_writer import digest_of, map_file
 
 T = TypeVar("T")
+Directory = str | os.PathLike[str] | None
 
-_CANNOT_WRITE = {
-    getattr(errno, name, None)
-    for name in ("ENOSPC", "EDQUOT", "EFBIG", "EROFS", "EACCES", "EPERM", "ENOTDIR", "EEXIST", "ENOLCK")
-} - {None}
+_REMEDY = "Make room, or choose another folder with cache(directory) or $TORCH_LOADERS_CACHE. Finished parts stay"
 
 
-class CannotWrite(LoaderError):
-    pass
-
-
-@contextlib.contextmanager
-def writing(what: str, remedy: str) -> Iterator[None]:
-    """Turns a full or read-only disk into an error that says so."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in _CANNOT_WRITE or hasattr(error, "__notes__"):  # with notes, it is from a user's function
-            raise
-        raise CannotWrite(f"cannot write {what}: {error.strerror}. {remedy}") from error
-
-
-def cache_directory(directory: str | os.PathLike[str] | None) -> Path:
-    chosen = os.fspath(
-        directory or os.environ.get("TORCH_LOADERS_CACHE") or platformdirs.user_cache_dir("torch_loaders")
-    )
-    if is_url(chosen):
+def cache_directory(directory: Directory) -> Path:
+    chosen = directory or os.environ.get("TORCH_LOADERS_CACHE") or platformdirs.user_cache_dir("torch_loaders")
+    if is_url(os.fspath(chosen)):
         raise ValueError(f"a cache needs a local folder, not {chosen}: for a bucket use save() and load()")
     return Path(chosen).expanduser().absolute()
 
 
-def _stamp(info: os.stat_result) -> list[int]:
-    """A program can set the first of these times back, but not the second."""
-    return [info.st_mtime_ns, info.st_ctime_ns]
-
-
 class CacheFolder:
-    def __init__(self, directory: Path) -> None:
-        self.root = directory / f"v{CACHE_FORMAT}"
-        self._parts = os.path.join(self.root, "parts", "")  # as text: `Path` costs more than the system calls do
+    def __init__(self, directory: Directory) -> None:
+        self.root = cache_directory(directory) / f"v{CACHE_FORMAT}"
+        self._parts = os.path.join(self.root, "parts", "")
 
-    def part_path(self, key: str) -> Path:
-        return Path(f"{self._parts}{key}.arrow")
+    def part_path(self, key: str) -> str:
+        return f"{self._parts}{key}.arrow"  # as text: a `Path` costs more than the system calls do
 
-    def manifest_path(self, name: str) -> Path:
-        return self.root / "manifests" / f"{name}.json"
+    def json_path(self, folder: str, key: str) -> Path:
+        return self.root / folder / f"{key}.json"
 
-    def is_present(self, record: Record) -> bool:
-        try:
-            return bool(os.stat(f"{self._parts}{record['key']}.arrow").st_size == record["bytes"])
-        except OSError:
-            return False
+    def stamp(self, record: Record) -> list[int] | None:
+        """The part's modification and change time, if it is there with the right size. No program sets both back."""
+        with contextlib.suppress(OSError):
+            if (info := os.stat(self.part_path(record["key"]))).st_size == record["bytes"]:
+                return [info.st_mtime_ns, info.st_ctime_ns]
+        return None
 
     def is_untouched(self, record: Record) -> bool:
-        try:
-            info = os.stat(f"{self._parts}{record['key']}.arrow")
-        except OSError:
-            return False
-        if info.st_size != record["bytes"] or info.st_mtime_ns != record["stamp"][0]:
+        if not (stamp := self.stamp(record)) or stamp[0] != record["stamp"][0]:
             return False
         # Making a folder read-only touches every file, and leaves no way to note that they were checked since.
-        return _stamp(info) == record["stamp"] or not os.access(self._parts, os.W_OK)
+        return stamp == record["stamp"] or not os.access(self._parts, os.W_OK)
 
     def _checked(self, record: Record) -> Record | None:
         """The record with the part's present stamp, if the part, read whole, still has its checksum."""
-        try:
-            with open(self.part_path(record["key"]), "rb") as file:
-                info = os.fstat(file.fileno())
-                whole = info.st_size == record["bytes"] and digest_of(file) == record["checksum"]
-        except OSError:
-            return None
-        return record | {"stamp": _stamp(info)} if whole else None
+        with contextlib.suppress(OSError), open(self.part_path(record["key"]), "rb") as file:
+            if (stamp := self.stamp(record)) and _checksum(file) == record["checksum"]:
+                return record | {"stamp": stamp}
+        return None
 
     def stored_record(self, key: str) -> Record | None:
-        record: Record | None = read_sealed(self.part_path(key).with_suffix(".json"))
+        record = read_checked(self.json_path("parts", key))
         return record if record and record.get("key") == key else None
 
     def record(self, key: str) -> Record | None:
         """The record of a finished, intact part. One that was touched or copied is checked, once."""
         record = self.stored_record(key)
         if record and not self.is_untouched(record) and (record := self._checked(record)):
-            with contextlib.suppress(OSError):
-                write_sealed(self.part_path(key).with_suffix(".json"), record)
+            write_if_possible(self.json_path("parts", key), record)
         return record
 
     def map_part(self, record: Record) -> pa.Buffer:
-        path = f"{self._parts}{record['key']}.arrow"
+        path = self.part_path(record["key"])
         if self.is_untouched(record) or self._checked(record):
             with contextlib.suppress(FileNotFoundError):
                 return map_file(path)
         raise DataError(f"{path}: this cache part was removed or damaged while in use; start again to rebuild it")
 
-    def add_part(self, key: str, write: Callable[[Path], Record]) -> Record:
-        """Call with the part's lock held.
+    def add_part(self, key: str, write: Callable[[Path], Record], wait: bool) -> Record | None:
+        """The record of the part, which `write` makes if it is missing. For `wait`, see `_once`."""
 
-        A draft is named after the host: the next build there overwrites one that was left by a kill, and hosts do not
-        write into each other's even where the file system's locks do not reach across them.
-        """
-        path = self.part_path(key)
-        draft = path.with_suffix(f".{path_key(socket.gethostname())}.tmp")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            record = write(draft)
-            os.replace(draft, path)
-        finally:
-            draft.unlink(missing_ok=True)
-        record |= {"key": key, "stamp": _stamp(path.stat())}
-        write_sealed(path.with_suffix(".json"), record)
-        return record
+        def make() -> Record:
+            # Named after the host: the next build there overwrites a draft that a kill left, and hosts do not write
+            # into each other's even where the file system's locks do not reach across them.
+            with drafting(Path(f"{self._parts}{key}.{hash_texts(socket.gethostname())}.tmp")) as draft:
+                record = write(draft) | {"key": key}
+                os.replace(draft, self.part_path(key))
+            record["stamp"] = self.stamp(record)
+            write_atomically(self.json_path("parts", key), dump_checked(record))
+            return record
 
-    def _hash_path(self, file: SourceFile) -> Path:
-        return self.root / "sources" / f"{path_key(file.path)}.json"
+        return self._once(key, lambda: self.record(key), make, wait)
 
     def known_hash(self, file: SourceFile) -> str | None:
-        memo = read_sealed(self._hash_path(file))
-        return memo["hash"] if memo and memo["stamp"] == file.stamp else None
+        known = read_checked(self.json_path("sources", hash_texts(file.path)))
+        return known["hash"] if known and known["stamp"] == file.stamp else None
 
-    def hash_file(self, file: SourceFile) -> str:
-        with file.open() as raw:
-            digest = digest_of(raw)
-        check_unchanged(file)
-        with contextlib.suppress(OSError):  # a read-only cache still works, at the price of hashing again
-            write_sealed(self._hash_path(file), {"path": file.path, "stamp": file.stamp, "hash": digest})
-        return digest
+    def content_hash(self, file: SourceFile, wait: bool) -> str | None:
+        """The hash of a source file, which is read only if its stamp is new. For `wait`, see `_once`."""
+        key = hash_texts(file.path)
 
-    def content_hashes(self, files: Sequence[SourceFile], workers: int) -> list[str]:
-        names = [path_key(file.path) for file in files]
+        def make() -> str:
+            with file.open() as raw:
+                digest = _checksum(raw)
+            check_unchanged(file)
+            write_if_possible(self.json_path("sources", key), {"path": file.path, "stamp": file.stamp, "hash": digest})
+            return digest
+
         try:
-            return self.each_once(
-                names, lambda i: self.known_hash(files[i]), lambda i: self.hash_file(files[i]), workers
-            )
-        except CannotWrite:
-            return [self.known_hash(file) or self.hash_file(file) for file in files]
+            return self._once(key, lambda: self.known_hash(file), make, wait)
+        except CannotWrite:  # a read-only cache still works, at the price of hashing again
+            return make()
 
-    def generation(self, recipe: str) -> int:
-        """How often the parts of a recipe were found stale although its key was the same."""
-        return int(read_sealed(self.root / "generations" / f"{recipe}.json") or 0)
+    def generation(self, key: str) -> int:
+        """How often the parts of the steps with this key were found to be stale."""
+        return int(read_checked(self.json_path("generations", key)) or 0)
 
-    def retire(self, recipe: str, generation: int) -> None:
-        with self.writing(), self.lock(recipe):
-            if self.generation(recipe) == generation:
-                write_sealed(self.root / "generations" / f"{recipe}.json", generation + 1)
+    def set_generation(self, key: str, generation: int) -> None:
+        """Needs no lock: processes that find the same generation stale all write the same next one."""
+        with writing(f"the cache in {self.root.parent}", _REMEDY):
+            write_atomically(self.json_path("generations", key), dump_checked(generation))
 
-    def lock(self, name: str) -> filelock.BaseFileLock:
-        """A lock of the operating system, which is released when its holder dies."""
-        (self.root / "locks").mkdir(parents=True, exist_ok=True)
-        return filelock.FileLock(self.root / "locks" / f"{name}.lock")
-
-    def writing(self) -> contextlib.AbstractContextManager[None]:
-        return writing(
-            f"the cache in {self.root.parent}",
-            "Make room, or choose another folder with cache(directory) or $TORCH_LOADERS_CACHE. Finished parts stay",
-        )
-
-    def each_once(
-        self, names: Sequence[str], find: Callable[[int], T | None], make: Callable[[int], T], workers: int
-    ) -> list[T]:
-        """`find(i)` or else `make(i)` for every name, each made by one process among all that ask.
-
-        The first round passes over what others are making, so that they share the work; the second waits for it.
-        """
-        results = [find(index) for index in range(len(names))]
-
-        def settle(index: int, patient: bool) -> None:
-            with self.writing():
-                lock = self.lock(names[index])
-                try:
-                    lock.acquire(blocking=patient)
-                except filelock.Timeout:
-                    return
-                try:
-                    results[index] = find(index) or make(index)
-                finally:
-                    lock.release()
-
-        for patient in (False, True):
-            run_all(settle, [(index, patient) for index, result in enumerate(results) if result is None], workers)
-        return results  # type: ignore[return-value]
+    def _once(self, key: str, find: Callable[[], T | None], make: Callable[[], T], wait: bool) -> T | None:
+        """`find()`, or else `make()` by one process among all that ask. Without `wait`, None if another is at it."""
+        if found := find():
+            return found
+        with writing(f"the cache in {self.root.parent}", _REMEDY):
+            (self.root / "locks").mkdir(parents=True, exist_ok=True)
+            try:  # a lock of the operating system, which is released when its holder dies
+                held = filelock.FileLock(self.root / "locks" / f"{key}.lock").acquire(blocking=wait)
+            except filelock.Timeout:
+                return None
+            with held:
+                return find() or make()
 
 
-def run_all(fn: Callable[..., T], tasks: Sequence[tuple[Any, ...]], workers: int) -> list[T]:
-    """`fn(*task)` for each task, in threads. After an error no task starts, and those under way are finished."""
-    if workers == 1 or len(tasks) <= 1:
-        return [fn(*task) for task in tasks]
-    pool = ThreadPoolExecutor(workers, thread_name_prefix="torch_loaders-cache")
-    try:
-        futures = [pool.submit(fn, *task) for task in tasks]
-        wait(futures, return_when=FIRST_EXCEPTION)
-    except BaseException:
-        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for a whole file
-        raise
-    pool.shutdown(cancel_futures=True)
-    return [future.result() for future in futures if not future.cancelled()]
-
-
-def path_key(path: str) -> str:
-    return xxhash.xxh3_128_hexdigest(os.fsencode(path))
+def _checksum(file: BinaryIO) -> str:
+    hasher = xxhash.xxh3_128()
+    while block := file.read(1 << 20):
+        hasher.update(block)
+    return hasher.hexdigest()
 
 
 def check_unchanged(file: SourceFile) -> None:

@@ -23,6 +23,7 @@ from ..core.node import Node
 from ..core.user_code import is_installed, is_library_file, names_used
 from ..io.source_file import SourceFile
 from .released_keys import KEYED_VERSION, released_digest
+from .values import tensor_bytes
 
 _PLAIN = (type(None), bool, int, float, complex, range, type(...))
 _DEEPEST = 64
@@ -31,20 +32,22 @@ _SLAB = 1 << 24
 _VIEWS: tuple[Any, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 
 
+def hash_texts(*texts: str) -> str:
+    return xxhash.xxh3_128_hexdigest(os.fsencode("\0".join(texts)))
+
+
 class Fingerprint(NamedTuple):
-    """Hash of the steps. Source files are left as placeholders, which `filled` replaces by names or content hashes."""
+    """A key is the hash of `digest` with the name or the content of each of the `files`."""
 
-    digest: str
+    digest: str  # of all but the source files
     files: list[SourceFile]
-
-    def filled(self, identities: Iterable[str]) -> str:
-        return xxhash.xxh3_128_hexdigest(os.fsencode("\0".join([self.digest, *identities])))
 
 
 class Fingerprints:
     """Digests of objects. Each function is read once, so all parts of one cache see the same captured values."""
 
-    def __init__(self) -> None:
+    def __init__(self, ignored_libraries: tuple[str, ...] = ()) -> None:
+        self._ignored_libraries = ignored_libraries
         self._known: dict[int, tuple[Any, bytes, list[SourceFile]]] = {}  # holds each object, so its id stays taken
         self._open: set[int] = set()
         self._files: list[SourceFile] = []
@@ -76,8 +79,8 @@ class Fingerprints:
         first_file = len(self._files)
         try:
             hasher = xxhash.xxh3_128((value.stored_as if isinstance(value, Node) else kind.__qualname__).encode())
-            for part in self._parts(value):
-                digest = self._digest(part)
+            for ingredient in self._ingredients(value):
+                digest = self._digest(ingredient)
                 hasher.update(len(digest).to_bytes(8, "little") + digest)
         finally:
             self._open.discard(id(value))
@@ -86,42 +89,41 @@ class Fingerprints:
             self._known[id(value)] = value, digest, self._files[first_file:]
         return digest
 
-    def _parts(self, value: Any) -> Iterable[Any]:
+    def _ingredients(self, value: Any) -> Iterable[Any]:
         kind = type(value)
         if kind in (list, tuple):
             return [repr(value)] if value and set(map(type, value)) <= {float, bool} else value
         if kind in _VIEWS:
             return list(value)
         if kind in (dict, types.MappingProxyType):
-            return [part for pair in list(value.items()) for part in pair]
+            return [each for pair in list(value.items()) for each in pair]
         if isinstance(value, set | frozenset):
-            return sorted(map(self._digest, value))
+            return sorted(map(self._digest, list(value)))  # a copy, as a thread may be adding to it
         if isinstance(value, Node):  # a cache is known by what it holds, whatever has become of its sources
             return value.full_key(), *(() if value.stores_rows else value.children)
         if isinstance(value, np.ndarray):
-            return _array_parts(value)
+            return _of_array(value)
         if is_tensor(value):
-            flat = value.detach().cpu().contiguous().reshape(-1).view(sys.modules["torch"].uint8)
-            return str(value.dtype), tuple(value.shape), flat.numpy()
+            return str(value.dtype), tuple(value.shape), tensor_bytes(value)
         if isinstance(value, types.CodeType):
             arguments = value.co_varnames[: value.co_argcount + value.co_kwonlyargcount]
             return value.co_code, value.co_exceptiontable, value.co_consts, value.co_names, arguments
         if isinstance(value, types.ModuleType):
             return value.__name__, _version(value.__name__)
         if isinstance(value, types.FunctionType):
-            return _function_parts(value)
+            return _of_function(value)
         if isinstance(value, type):
-            return _class_parts(value)
+            return _of_class(value)
         if isinstance(value, types.MethodType):
             return value.__func__, value.__self__
         if isinstance(value, staticmethod | classmethod):
             return (value.__func__,)
         if isinstance(value, property | functools.cached_property):
             return (value.fget if isinstance(value, property) else value.func,)
-        return _object_parts(value)
+        return () if str(kind.__module__).partition(".")[0] in self._ignored_libraries else _of_object(value)
 
 
-def _array_parts(array: np.ndarray[Any, Any]) -> list[Any]:
+def _of_array(array: np.ndarray[Any, Any]) -> list[Any]:
     if array.dtype.kind in "OT":
         return [array.shape, array.tolist()]
     hasher, rows = xxhash.xxh3_128(), np.atleast_1d(array)
@@ -137,17 +139,17 @@ def _version(module_name: str) -> str:
     return str(vars(sys.modules.get(module_name.partition(".")[0], sys)).get("__version__", ""))
 
 
-def _function_parts(fn: types.FunctionType) -> list[Any]:
+def _of_function(fn: types.FunctionType) -> list[Any]:
     captured = []
     for cell in fn.__closure__ or ():
         try:
             captured.append(cell.cell_contents)
         except ValueError:
             captured.append(None)
-    parts = [fn.__code__, fn.__defaults__, fn.__kwdefaults__, captured]
+    own = [fn.__code__, fn.__defaults__, fn.__kwdefaults__, captured]
     module = fn.__globals__.get("__name__") or "__main__"
     if is_installed(module):
-        return [*parts, module, _version(module)]
+        return [*own, module, _version(module)]
     names = names_used(fn.__code__)
     used = [fn.__globals__[name] for name in names if name in fn.__globals__]
     # `helpers.clean(row)` names a module and one of its attributes separately.
@@ -158,7 +160,7 @@ def _function_parts(fn: types.FunctionType) -> list[Any]:
             found = [vars(module)[name] for name in names if name in vars(module)]
             modules += [value for value in found if isinstance(value, types.ModuleType) and value not in modules]
             attributes += found
-    return [*parts, vars(fn), used, attributes, list(_imported_sources(fn.__code__, fn.__globals__.get("__package__")))]
+    return [*own, vars(fn), used, attributes, list(_imported_sources(fn.__code__, fn.__globals__.get("__package__")))]
 
 
 def _imported_sources(code: types.CodeType, package: str | None) -> Iterator[bytes]:
@@ -171,26 +173,26 @@ def _imported_sources(code: types.CodeType, package: str | None) -> Iterator[byt
             level, members = constants[-2:]
             module = "." * level + instruction.argval
             for name in (module, *(f"{module}{'.' * bool(instruction.argval)}{member}" for member in members or ())):
-                yield _source_of(name, package)
+                yield _module_text(name, package)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _imported_sources(constant, package)
 
 
-def _source_of(name: str, package: str | None) -> bytes:
+def _module_text(name: str, package: str | None) -> bytes:
     try:
         name = importlib.util.resolve_name(name, package)
         top, *inner = name.split(".")
         spec = None if top in (*sys.stdlib_module_names, "torch_loaders") else importlib.util.find_spec(top)
-        for part in inner:  # not `find_spec(name)`, which would import the packages above it
+        for child in inner:  # not `find_spec(name)`, which would import the packages above it
             folders = spec and spec.submodule_search_locations
-            spec = importlib.machinery.PathFinder.find_spec(part, list(folders)) if folders else None
+            spec = importlib.machinery.PathFinder.find_spec(child, list(folders)) if folders else None
         return Path(spec.origin).read_bytes() if spec and spec.origin and not is_library_file(spec.origin) else b""
     except (ImportError, ValueError, OSError):
         return b""
 
 
-def _class_parts(kind: type) -> list[Any]:
+def _of_class(kind: type) -> list[Any]:
     # A class that was made at run time may claim any module.
     is_there = hasattr(sys.modules.get(kind.__module__), kind.__qualname__.partition(".")[0])
     if is_installed(kind.__module__) and (is_there or kind.__flags__ & _IMMUTABLE_TYPE):
@@ -203,7 +205,7 @@ def _class_parts(kind: type) -> list[Any]:
     return [kind.__qualname__, kind.__bases__, members]
 
 
-def _object_parts(value: Any) -> list[Any]:
+def _of_object(value: Any) -> list[Any]:
     """What the object says that it is made of, as it would to `copy`; failing that, its attributes."""
     if hasattr(type(value), "_cache_key"):
         return [value._cache_key()]

@@ -1,4 +1,7 @@
-"""How columns are laid out in a part's Arrow record batches."""
+"""How rows are stored.
+
+A *part* is one Arrow file, a *segment* one of its record batches, and a *layout* the way that one column is stored.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ..core.column import MISSING, Column, cast, to_ragged, to_values, values_of
-from ..core.columns import Columns
-from ..core.errors import RowError
+from ..core.column import MISSING, Column, cast, take_column, to_ragged, to_values, values_of
+from ..core.columns import ITEM, Columns
+from ..core.errors import DataError
 from ..core.ragged import Array, Ragged, offsets_of
 from .values import dump_value, load_value
 
@@ -33,10 +36,6 @@ class Layout(NamedTuple):
     dtype: str = ""  # as the rows have it; empty for a sequence column that holds no value yet
     stored: str = ""
     shape: tuple[int, ...] = ()  # of one step of a sequence
-
-    @classmethod
-    def from_json(cls, fields: list[Any]) -> Layout:
-        return cls(*fields[:3], tuple(fields[3]))  # type: ignore[call-arg]
 
     def arrow_type(self) -> pa.DataType:
         if not self.stored:
@@ -70,9 +69,8 @@ def layout_of(columns: Columns, name: str) -> Layout:
     column, dtype = columns.stored[name], columns.dtype(name)
     if isinstance(column, list):
         kinds = set(map(type, column))
-        return (
-            Layout("bytes") if kinds == {bytes} else Layout("text") if kinds == {str} and _is_utf8(column) else _VALUE
-        )
+        is_text = kinds == {str} and _is_utf8(column)
+        return Layout("text" if is_text else "bytes" if kinds == {bytes} else "value")
     assert dtype is not None
     if dtype.kind not in "biuf" or dtype.itemsize > 8 or not dtype.isnative:
         return _VALUE
@@ -95,7 +93,7 @@ def _is_utf8(texts: list[str]) -> bool:
     return True
 
 
-def common_layout(layouts: Iterable[Layout | None]) -> Layout:
+def _common_layout(layouts: Iterable[Layout | None]) -> Layout:
     """A layout that holds all of these exactly. None stands for rows that lack the column."""
     distinct = {layout or _VALUE for layout in layouts}
     if any(layout.kind == "sequence" and layout.dtype and not layout.shape for layout in distinct):
@@ -106,7 +104,52 @@ def common_layout(layouts: Iterable[Layout | None]) -> Layout:
     return first._replace(stored=np.result_type(*(each.stored for each in distinct)).name) if first.stored else first
 
 
-def encode(columns: Columns, name: str, layout: Layout) -> pa.Array:
+class Schema:
+    """The layouts of a segment's columns. A segment is given as `data`: the bytes of its Arrow message."""
+
+    def __init__(self, layouts: dict[str, Layout]) -> None:
+        self.layouts, self.names = layouts, list(layouts)
+        self.arrow = pa.schema({name: layout.arrow_type() for name, layout in layouts.items()})
+
+    def encode(self, rows: Columns) -> pa.RecordBatch:
+        if ITEM in self.layouts and ITEM not in rows:  # other segments hold rows that are not dicts
+            rows = rows.updated({ITEM: rows.keep(name for name in rows if name not in (LINE, FILE)).rows()})
+        return pa.RecordBatch.from_arrays([_encode(rows, *pair) for pair in self.layouts.items()], self.names)
+
+    def convert(self, data: bytes, old: Schema) -> pa.RecordBatch:
+        """In this schema, a segment that was encoded in `old`."""
+        batch = pa.ipc.read_record_batch(buffer := pa.py_buffer(data), old.arrow)
+        if (old.names, old.layouts) == (self.names, self.layouts):
+            return batch
+        return self.encode(old.decode(buffer, np.arange(len(batch)), old.names))
+
+    def view(self, data: pa.Buffer, name: str) -> Any:
+        """A column of numbers or sequences, read-only, in the memory of `data`."""
+        return _view(pa.ipc.read_record_batch(data, self.arrow).column(self.names.index(name)), self.layouts[name])
+
+    def decode(self, data: pa.Buffer, rows: Array, names: Iterable[str]) -> Columns:
+        """A copy of some rows and columns, whatever their layout."""
+        batch, stored, dtypes = pa.ipc.read_record_batch(data, self.arrow), {}, {}
+        for name in names:
+            if (layout := self.layouts.get(name)) and layout.stored:
+                stored[name] = take_column(_view(batch.column(self.names.index(name)), layout), rows)
+                dtypes[name] = np.dtype(layout.dtype or np.int64)
+            elif layout:
+                array = batch.column(self.names.index(name))
+                values = [array[row].as_py() for row in rows.tolist()]
+                stored[name] = list(map(load_value, values)) if layout.kind == "value" else values
+            elif ITEM not in self.layouts and name != ITEM:
+                stored[name] = [MISSING] * len(rows)
+        return Columns(stored, len(rows), dtypes)
+
+
+def common_schema(schemas: list[Schema]) -> Schema:
+    names = [name for schema in schemas for name in schema.names]
+    kept = dict.fromkeys([ITEM, LINE, FILE] if ITEM in names else names)
+    return Schema({name: _common_layout(schema.layouts.get(name) for schema in schemas) for name in kept})
+
+
+def _encode(columns: Columns, name: str, layout: Layout) -> pa.Array:
     if layout.kind in ("text", "bytes"):
         return _strings_to_arrow(to_values(columns[name]), layout)
     if layout.kind == "value":
@@ -114,21 +157,17 @@ def encode(columns: Columns, name: str, layout: Layout) -> pa.Array:
         try:
             texts.extend(map(dump_value, to_values(columns[name]) if name in columns else [MISSING] * len(columns)))
         except TypeError as error:
-            raise RowError(f"column {name!r}: {error}", len(texts)) from None
+            assert columns.origin, "a segment that was encoded once can be encoded again"
+            raise DataError(f"{columns.origin.describe(len(texts))}: column {name!r}: {error}") from None
         return _strings_to_arrow(texts, layout)
     column = cast(columns.stored[name], np.dtype(layout.stored))
     if isinstance(column, np.ndarray) and layout.kind == "number":
         return _to_arrow(column)
     ragged = to_ragged(column, name)
-    values = _to_arrow(ragged.values.reshape(-1))
+    values, offsets = _to_arrow(ragged.values.reshape(-1)), pa.py_buffer(np.ascontiguousarray(ragged.offsets))
     if layout.shape:
         values = pa.FixedSizeListArray.from_arrays(values, math.prod(layout.shape))
-    return pa.Array.from_buffers(
-        pa.large_list(values.type),
-        len(ragged),
-        [None, pa.py_buffer(np.ascontiguousarray(ragged.offsets))],
-        children=[values],
-    )
+    return pa.Array.from_buffers(pa.large_list(values.type), len(ragged), [None, offsets], children=[values])
 
 
 def _strings_to_arrow(values: list[Any], layout: Layout) -> pa.Array:
@@ -143,24 +182,10 @@ def _to_arrow(values: Array) -> pa.Array:
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(values)])
 
 
-def view(array: pa.Array, layout: Layout) -> Array | Ragged:
-    """A column of numbers or sequences, read-only, in the memory of the file."""
-    buffers = array.buffers()
+def _view(array: pa.Array, layout: Layout) -> Array | Ragged:
+    buffers = [buffer or b"" for buffer in array.buffers()]  # an empty one may be missing
     if layout.kind == "number":
-        return _from_buffer(buffers[-1], layout.stored, len(array))
-    offsets = _from_buffer(buffers[1], "int64", len(array) + 1)
-    values = _from_buffer(buffers[-1], layout.stored, int(offsets[-1]) * math.prod(layout.shape))
+        return np.frombuffer(buffers[-1], layout.stored, len(array))
+    offsets = np.frombuffer(buffers[1], np.int64, len(array) + 1)
+    values = np.frombuffer(buffers[-1], layout.stored, int(offsets[-1]) * math.prod(layout.shape))
     return Ragged(values.reshape(int(offsets[-1]), *layout.shape), offsets)
-
-
-def _from_buffer(buffer: Any, dtype: str, count: int) -> Array:
-    return np.frombuffer(buffer, dtype, count) if count else np.zeros(0, dtype)
-
-
-def decode(array: pa.Array, layout: Layout, name: str, rows: Array) -> Columns:
-    """A copy of some rows of one column."""
-    if layout.stored:
-        mapped = Columns({name: view(array, layout)}, len(array), {name: np.dtype(layout.dtype or np.int64)})
-        return mapped.take(rows)
-    values = [array[row].as_py() for row in rows.tolist()]
-    return Columns({name: list(map(load_value, values)) if layout.kind == "value" else values}, len(rows))

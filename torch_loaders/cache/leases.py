@@ -14,19 +14,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
-if sys.platform != "win32":  # which deletes no file that is mapped
-    import fcntl
+from .keys import hash_texts
 
 
 def name_of_keys(keys: Sequence[str]) -> str:
-    return xxhash.xxh3_128_hexdigest("\n".join(keys).encode())
+    return hash_texts("\n".join(keys))
 
 
-def _flock(descriptor: int, alone: bool, wait: bool = True) -> None:
-    if sys.platform != "win32":
-        fcntl.flock(descriptor, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | (0 if wait else fcntl.LOCK_NB))
+def _flock(descriptor: int, *flags: str) -> None:
+    if sys.platform != "win32":  # which deletes no file that is mapped
+        import fcntl
+
+        fcntl.flock(descriptor, sum(getattr(fcntl, flag) for flag in flags))
 
 
 def _open(path: Path) -> int:
@@ -40,12 +39,11 @@ def _open(path: Path) -> int:
 def gate(root: Path, alone: bool) -> Iterator[None]:
     descriptor = _open(root / "gate.lock")
     try:
-        _flock(descriptor, alone)
+        _flock(descriptor, "LOCK_EX" if alone else "LOCK_SH")
         yield
     finally:
-        if sys.platform != "win32":  # closing is not enough if another thread has forked meanwhile
-            with contextlib.suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
+        with contextlib.suppress(OSError):  # closing is not enough if another thread has forked meanwhile
+            _flock(descriptor, "LOCK_UN")
         os.close(descriptor)
 
 
@@ -53,14 +51,13 @@ class Lease:
     """Holds `keys` for as long as it lives. Where it cannot be written, it holds nothing."""
 
     def __init__(self, root: Path, keys: Sequence[str]) -> None:
-        self.keys = list(keys)
         path, text = root / "leases" / f"{name_of_keys(keys)}.lock", "\n".join(keys).encode()
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             with gate(root, alone=False):
                 descriptor = _open(path)
                 weakref.finalize(self, os.close, descriptor)
-                _flock(descriptor, alone=False)
+                _flock(descriptor, "LOCK_SH")
                 if os.read(descriptor, len(text)) != text:
                     os.lseek(descriptor, 0, os.SEEK_SET)
                     os.write(descriptor, text)  # every holder writes the same
@@ -73,7 +70,7 @@ def leased(path: Path) -> list[str] | None:
     """The keys of a lease file, or None if nobody holds it."""
     descriptor = _open(path)
     try:
-        _flock(descriptor, alone=True, wait=False)
+        _flock(descriptor, "LOCK_EX", "LOCK_NB")
     except BlockingIOError:
         return path.read_text(errors="replace").split()
     finally:

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Self
 
-import pyarrow as pa
-
 from ..core.errors import check_int
 from ..core.indexed import Indexed, Link
 from ..core.node import Node, lazy
 from ..transforms.rules import check_finite, check_same_every_epoch, unsharded
-from .build import Build, build_threads
-from .folder import CacheFolder, cache_directory
+from .build import build_threads
+from .folder import CacheFolder
 from .layout import Record
 from .leases import Lease
 from .parts import OnePart, Parts
+from .plan import CachePlan
+from .segments import Segments
 
 
 class Cache(Parts, stored_as="Cache"):
@@ -26,7 +26,7 @@ class Cache(Parts, stored_as="Cache"):
         check_finite(child, "cache()")
         check_same_every_epoch(child, "cache()")
         self.child, self.version = unsharded(child, "cache()"), version
-        self.folder = CacheFolder(cache_directory(directory))
+        self.folder = CacheFolder(directory)
         self.workers = build_threads(child, workers)
         self.traits = child.traits.but(known_lengths=True, user_code=False, on_device=False, sized=True)
         self.manifest: dict[str, Any] | None = None  # once open; workers get it, so they read the same parts
@@ -35,13 +35,13 @@ class Cache(Parts, stored_as="Cache"):
     def label(self) -> str:
         return "cache()"
 
-    def _build(self) -> Build:
-        return Build(self.child.current(relist=True), self.folder, self.version, self.workers)
+    def _new_plan(self) -> CachePlan:
+        return CachePlan(self.child.current(relist=True), self.folder, self.version, self.workers)
 
     def prepare(self) -> None:
         if self.manifest is None:
-            build = self._build()
-            self.child, self.manifest, self.lease = build.node, build.open(), build.lease
+            plan = self._new_plan()
+            self.child, self.manifest, self.lease = plan.node, plan.open(), plan.lease
 
     def is_built(self) -> bool:
         """Whether every part is known to be there. It lists the source files, but reads none and runs no step.
@@ -50,29 +50,30 @@ class Cache(Parts, stored_as="Cache"):
         """
         if self.manifest is not None:
             return True
-        return all(step.is_built() for step in self.child.running()) and self._build().is_done()
+        return all(step.is_built() for step in self.child.running()) and self._new_plan().is_built()
 
     def build_share(self, rank: int, world_size: int) -> None:
         """Build this rank's share of the parts, and wait for no other. The ranks must share the folder."""
         if check_int("rank", rank) >= check_int("world_size", world_size, 1):
             raise ValueError(f"rank must be less than world_size, not {rank} of {world_size}")
-        build = self._build()
-        build.share(rank, world_size)
-        self.lease = self.lease or build.lease
+        plan = self._new_plan()
+        plan.build_share(rank, world_size)
+        self.lease = self.lease or plan.lease
 
     @property
     def records(self) -> Sequence[Record]:
-        self.prepare()
-        assert self.manifest
-        return self.manifest["parts"]
+        return self._opened()["parts"]
 
-    def map_part(self, part: int) -> pa.Buffer:
-        return self.folder.map_part(self.records[part])
+    def _opened(self) -> dict[str, Any]:
+        self.prepare()
+        return self.manifest or {}
+
+    @lazy
+    def segments(self) -> Segments:
+        return Segments(self.records, self.folder.map_part)
 
     def line_files(self, part: int) -> Sequence[str | None]:
-        files = super().line_files(part)
-        assert self.manifest
-        sources = self.manifest["sources"][part]
+        files, sources = super().line_files(part), self._opened()["sources"][part]
         # A part is keyed by content, so it may have been built from this file under another name.
         return sources if len(sources) == len(files) == 1 and files[0] is not None else files
 
@@ -86,6 +87,8 @@ class Cache(Parts, stored_as="Cache"):
 
     def scanned_row(self, part: int, row: int) -> list[Link]:
         """The number is that of a row of the indexed node which the part's stream read, if it read only one."""
+        if len(self._partitions) != len(self.records):  # they became one part, which does not say whose row it is
+            return []
         partition = self._partitions[part]
         if isinstance(source := next(partition.walk()), OnePart):  # the build copied what that part had noted
             return source.whole.scanned_row(source.part, row)
@@ -93,9 +96,7 @@ class Cache(Parts, stored_as="Cache"):
         return [Link(inputs[0], row, 0)] if len(inputs) == 1 and isinstance(inputs[0], Indexed) else []
 
     def order(self) -> str:
-        self.prepare()
-        assert self.manifest
-        return f"cache({self.length} rows from content {self.manifest['content'][:8]})"
+        return f"cache({self.length} rows from content {self._opened()['content'][:8]})"
 
     def signature(self) -> list[Any]:
         self.prepare()  # first, because it lists the files anew

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from ..core.column import Column
 from ..core.columns import Columns, Origin, Reader, Span
@@ -21,7 +22,7 @@ from .segments import Segments
 
 
 class Parts(Indexed):
-    """Subclasses provide the parts' `records` and `map_part`."""
+    """Subclasses provide the parts' `records` and `segments`."""
 
     stores_rows = stores_lengths = stores_tape = True
     traits = Traits(sized=True)
@@ -30,12 +31,9 @@ class Parts(Indexed):
     def records(self) -> Sequence[Record]:
         raise NotImplementedError
 
-    def map_part(self, part: int) -> pa.Buffer:
-        raise NotImplementedError
-
     @lazy
     def segments(self) -> Segments:
-        return Segments(self.records, self.map_part)
+        raise NotImplementedError
 
     @lazy
     def length(self) -> int:
@@ -48,7 +46,7 @@ class Parts(Indexed):
         """The segment of each row, and the range of its values there."""
         segments, places = self.segments.locate(rows)
         if (index := self.segments.index(name, len(rows))) is not None:
-            firsts = self.segments.tokens(name)[segments]
+            firsts = self.segments.tokens[name][segments]
             return segments, index[rows] - firsts, index[rows + 1] - firsts
         starts, stops = np.empty_like(rows), np.empty_like(rows)
         for offsets, where in self.segments.offsets(segments, name):
@@ -65,27 +63,22 @@ class Parts(Indexed):
             if name in store.sequences:
                 readers[name] = store.join(name, *self._extents(rows, name), np.arange(len(rows) + 1))
             else:
-                numbers, views = np.empty(len(rows), store.dtypes[name]), store.views(name)
+                numbers = np.empty(len(rows), store.dtypes[name])
                 for segment, where in by_segment:
-                    numbers[where] = views[segment][places[where]]
+                    numbers[where] = store.views(name)[segment][places[where]]
                 readers[name] = _slicer(numbers)
         others = [name for name in store.names if name not in readers]
-        slow = [self._slow_reader(segment, places[where], others) for segment, where in by_segment] if others else []
+        slow = [store.reader(segment, places[where], others) for segment, where in by_segment] if others else []
         read_others = merge_readers([where for _, where in by_segment], slow) if slow else None
 
         def read(start: int, stop: int) -> Columns:
-            columns = Columns(
-                {name: reader(start, stop) for name, reader in readers.items()}, stop - start, store.dtypes
-            )
+            columns = _read_all(readers, store.dtypes, start, stop)
             if read_others is None:
                 return columns
             rest = read_others(start, stop)
             return columns.updated(rest.stored, rest.dtypes).keep(n for n in store.names if n in readers or n in rest)
 
         return read
-
-    def _slow_reader(self, segment: int, places: Array, names: list[str]) -> Reader:
-        return lambda start, stop: self.segments.read(segment, places[start:stop], names)
 
     def lengths(self, rows: Array, epoch: int, name: str) -> Array:
         if name not in self.segments.sequences:
@@ -95,9 +88,9 @@ class Parts(Indexed):
 
     def row_bytes(self, rows: Array, epoch: int) -> Array:
         store = self.segments
-        if store.sequences:
-            return sum(self.lengths(rows, epoch, name) * store.step_bytes(name) for name in store.sequences)  # type: ignore[return-value]
-        return store.mean_row_bytes[store.locate(rows)[0]]
+        steps = {name: store.dtypes[name].itemsize * math.prod(store.empty[name].shape[1:]) for name in store.sequences}
+        sizes = [self.lengths(rows, epoch, name) * step for name, step in steps.items()]
+        return np.sum(sizes, 0) if sizes else store.mean_row_bytes[store.locate(rows)[0]]
 
     def plan_spans(self, rows: Array, starts: Array, stops: Array, epoch: int, names: Sequence[str]) -> Reader:
         if not self.segments.sequences.issuperset(names):
@@ -107,16 +100,12 @@ class Parts(Indexed):
             check_aligned({name: ends - begins for name, (_, begins, ends) in extents.items()})
         except RowError as error:
             raise self.fault(error, rows, epoch) from None
-        segments, begins, _ = extents[names[0]]
-        spans = {name: (segments, extent[1] + starts, extent[1] + stops) for name, extent in extents.items()}
-        return self.joined_reader(spans, np.arange(len(begins) + 1))
+        spans = {name: (segments, begins + starts, begins + stops) for name, (segments, begins, _) in extents.items()}
+        return self.joined_reader(spans, np.arange(len(rows) + 1))
 
     def joined_reader(self, pieces: dict[str, tuple[Array, Array, Array]], bounds: Array) -> Reader:
         readers = {name: self.segments.join(name, *piece, bounds) for name, piece in pieces.items()}
-        dtypes = {name: self.segments.dtypes[name] for name in pieces}
-        return lambda start, stop: Columns(
-            {name: read(start, stop) for name, read in readers.items()}, stop - start, dtypes
-        )
+        return functools.partial(_read_all, readers, {name: self.segments.dtypes[name] for name in pieces})
 
     def make_tape(self, epoch: int, names: Sequence[str]) -> Tape:
         if not self.segments.sequences.issuperset(names):
@@ -194,23 +183,28 @@ class OnePart(Indexed, stored_as="OnePart"):
         return "part", self.whole.records[self.part]["checksum"]
 
 
+def _read_all(readers: dict[str, Any], dtypes: dict[str, Any], start: int, stop: int) -> Columns:
+    return Columns({name: read(start, stop) for name, read in readers.items()}, stop - start, dtypes)
+
+
 def _slicer(numbers: Array) -> Callable[[int, int], Array]:
     return lambda start, stop: numbers[start:stop].copy()
 
 
 class _SegmentTape(Tape):
-    """Rows lie end to end in a segment, so a range of tokens is read without looking at where they end."""
+    """Rows lie end to end in a segment, so a range of tokens is read without looking at where they end.
+
+    Columns are `aligned` if their row offsets are the same, which their checksums show.
+    """
 
     node: Parts
 
     def __init__(self, node: Parts, epoch: int, names: Sequence[str]) -> None:
         self.store = node.segments
-        self.tokens = self.store.tokens(names[0])
+        self.tokens = self.store.tokens[names[0]]
         super().__init__(node, epoch, names, int(self.tokens[-1]))
         filled = [record["sequences"] for record in node.records if record["rows"]]
-        self.aligned = all(
-            each[name]["checksums"] == each[names[0]]["checksums"] for name in names[1:] for each in filled
-        )
+        self.aligned = all(of[name]["checksums"] == of[names[0]]["checksums"] for name in names[1:] for of in filled)
 
     def row_at(self, tokens: Array) -> Array:
         if (index := self.store.index(self.names[0], len(tokens))) is not None:

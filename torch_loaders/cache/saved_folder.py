@@ -8,18 +8,18 @@ import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from ..core.errors import DataError
+from ..io.mapping import map_file
 from ..io.paths import check_paths, is_url
 from ..io.source_file import SourceFile
-from .checked_json import seal, unseal
-from .folder import writing
-from .layout import SAVED_FORMAT
+from .disk import drafting, dump_checked, load_checked, writing
+from .layout import SAVED_FORMAT, Record
 
 MANIFEST = "torch_loaders.json"
 _PART = re.compile(r"part-\d{5,}-[0-9a-f]{16}\.arrow")
@@ -47,23 +47,27 @@ class SavedFolder:
     def file(self, name: str) -> SourceFile:
         return SourceFile.local(os.path.join(self.path, name))
 
+    def part_file(self, record: Record) -> SourceFile:
+        if (file := self.file(record["name"])).size != record["bytes"]:
+            raise DataError(f"{file.path}: it has {file.size} bytes, not {record['bytes']}: copy or save it again")
+        return file
+
+    def map_part(self, record: Record) -> Any:
+        return map_file(self.part_file(record).path)
+
     def read_manifest(self) -> dict[str, Any]:
         try:
             file = self.file(MANIFEST)
         except DataError as error:
             if not isinstance(error.__cause__, FileNotFoundError | NotADirectoryError):
                 raise
-            raise DataError(
-                f"{self.path}: not a folder that save() has finished writing: it has no {MANIFEST}"
-            ) from None
-        manifest: dict[str, Any] | None = unseal(file.read_range(0, file.size))
-        if manifest is None:
+            message = f"{self.path}: not a folder that save() has finished writing: it has no {MANIFEST}"
+            raise DataError(message) from None
+        if (manifest := load_checked(file.read_range(0, file.size))) is None:
             raise DataError(f"{file.path}: the file is damaged or was edited: copy or save the folder again")
-        if manifest["format"] not in (1, SAVED_FORMAT):
-            raise DataError(
-                f"{file.path}: it has format {manifest['format']!r}, and this release reads up to {SAVED_FORMAT}: "
-                "upgrade it"
-            )
+        if (found := manifest["format"]) not in (1, SAVED_FORMAT):
+            message = f"it has format {found!r}, and this release reads up to {SAVED_FORMAT}: upgrade it"
+            raise DataError(f"{file.path}: {message}")
         if not all(_PART.fullmatch(record["name"]) for record in manifest["parts"]):
             raise DataError(f"{file.path}: it lists a part that save() cannot have written")
         return manifest
@@ -74,44 +78,45 @@ class SavedFolder:
             return {entry.name: entry.stat().st_size for entry in listing if entry.is_file()}
 
     @contextlib.contextmanager
-    def saving(self) -> Iterator[Path]:
-        """Gives a local folder for drafts."""
+    def saving(self) -> Iterator[None]:
         with writing(f"to {self.path}", "Make room, or choose another folder"):
             os.makedirs(self.path, exist_ok=True)
             with filelock.FileLock(os.path.join(self.path, ".lock")):
-                self.remove([name for name in self.sizes() if _DRAFT.fullmatch(name)])  # of a save that was killed
-                yield Path(self.path)
+                for name in filter(_DRAFT.fullmatch, self.sizes()):  # of a save that was killed
+                    self._remove(name)
+                yield
 
-    @contextlib.contextmanager
-    def draft(self, scratch: Path) -> Iterator[Path]:
-        path = scratch / f".draft-{uuid.uuid4().hex}"
-        try:
-            yield path
-        finally:
-            path.unlink(missing_ok=True)
+    def _draft(self) -> contextlib.AbstractContextManager[Path]:
+        return drafting(Path(self.path, f".draft-{uuid.uuid4().hex}"))
 
-    def move_in(self, draft: Path, name: str) -> None:
+    def add_part(self, number: str, write: Callable[[Path], Record], wait: bool) -> Record:
+        """Like `CacheFolder.add_part`, but there is one writer, so nothing to wait for."""
+        with self._draft() as draft:
+            record = write(draft)
+            record["name"] = part_name(int(number), record["checksum"])
+            self._move_in(draft, record["name"])
+        return record
+
+    def _move_in(self, source: Path, name: str) -> None:
         """The file appears whole or not at all."""
-        with open(draft, "rb+") as file:
+        with open(source, "rb+") as file:
             os.fsync(file.fileno())
-        os.replace(draft, os.path.join(self.path, name))
+        os.replace(source, os.path.join(self.path, name))
 
-    def copy_in(self, source: Path, name: str) -> None:
-        with self.draft(Path(self.path)) as draft:
-            shutil.copyfile(source, draft)
-            self.move_in(draft, name)
+    def copy_in(self, source: str | Path, name: str) -> None:
+        with self._draft() as draft:
+            self._move_in(Path(shutil.copyfile(source, draft)), name)
 
-    def remove(self, names: Collection[str]) -> None:
-        for name in names:
-            Path(self.path, name).unlink(missing_ok=True)
+    def _remove(self, name: str) -> None:
+        Path(self.path, name).unlink(missing_ok=True)
 
-    def finish(self, scratch: Path, manifest: dict[str, Any]) -> None:
+    def commit(self, manifest: dict[str, Any]) -> None:
         """Write the manifest, then remove the parts that an earlier save left and that it does not list."""
-        with self.draft(scratch) as draft:
-            draft.write_bytes(seal({"format": SAVED_FORMAT, **manifest}))
-            self.move_in(draft, MANIFEST)
-        listed = {record["name"] for record in manifest["parts"]}
-        self.remove([name for name in self.sizes() if _PART.fullmatch(name) and name not in listed])
+        with self._draft() as draft:
+            draft.write_bytes(dump_checked({"format": SAVED_FORMAT, **manifest}))
+            self._move_in(draft, MANIFEST)
+        for name in set(filter(_PART.fullmatch, self.sizes())) - {record["name"] for record in manifest["parts"]}:
+            self._remove(name)
 
 
 class _Bucket(SavedFolder):
@@ -119,10 +124,6 @@ class _Bucket(SavedFolder):
 
     def __init__(self, path: str, options: dict[str, Any]) -> None:
         self.path, self.options = path, options
-
-    def _url(self, name: str) -> str:
-        inner, chained, outer = self.path.partition("::")
-        return f"{inner}/{name}{chained}{outer}"
 
     def _call(self, action: Any) -> Any:
         from ..io.remote import filesystem, retrying
@@ -133,7 +134,8 @@ class _Bucket(SavedFolder):
     def file(self, name: str) -> SourceFile:
         from ..io.remote import RemoteFile
 
-        return RemoteFile(self._url(name), 0, "", self.options).refreshed()
+        inner, chained, outer = self.path.partition("::")
+        return RemoteFile(f"{inner}/{name}{chained}{outer}", 0, "", self.options).refreshed()
 
     def sizes(self) -> dict[str, int]:
         def listing(fs: Any, root: str) -> list[dict[str, Any]]:
@@ -146,21 +148,22 @@ class _Bucket(SavedFolder):
         return {info["name"].rpartition("/")[2]: info["size"] for info in self._call(listing) if info["type"] == "file"}
 
     @contextlib.contextmanager
-    def saving(self) -> Iterator[Path]:
-        remedy = "Make room, or choose another folder with $TMPDIR"
-        with writing(f"to {tempfile.gettempdir()}", remedy), tempfile.TemporaryDirectory() as scratch:
-            try:
-                yield Path(scratch)
-            except DataError as error:  # `retrying` speaks of reading
-                if not str(error).startswith(f"{self.path}: "):
-                    raise
-                cause = error.__cause__
-                raise DataError(f"{self.path}: cannot be written: {cause} ({type(cause).__name__})") from cause
+    def saving(self) -> Iterator[None]:
+        try:
+            with writing(f"to {tempfile.gettempdir()}", "Make room, or choose another folder with $TMPDIR"):
+                yield
+        except DataError as error:  # `retrying` speaks of reading
+            if not str(error).startswith(f"{self.path}: "):
+                raise
+            cause = error.__cause__
+            raise DataError(f"{self.path}: cannot be written: {cause} ({type(cause).__name__})") from cause
 
-    def move_in(self, draft: Path, name: str) -> None:
-        self.copy_in(draft, name)
+    @contextlib.contextmanager
+    def _draft(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Path(scratch, "draft")
 
-    def copy_in(self, source: Path, name: str) -> None:
+    def copy_in(self, source: str | Path, name: str) -> None:
         def put(fs: Any, root: str) -> None:
             if not fs.async_impl:  # an object store has no folders, and making one would make a bucket
                 fs.makedirs(root, exist_ok=True)
@@ -168,6 +171,7 @@ class _Bucket(SavedFolder):
 
         self._call(put)
 
-    def remove(self, names: Collection[str]) -> None:
-        for name in names:
-            self._call(lambda fs, root, name=name: fs.rm_file(f"{root}/{name}"))
+    _move_in = copy_in
+
+    def _remove(self, name: str) -> None:
+        self._call(lambda fs, root: fs.rm_file(f"{root}/{name}"))

@@ -11,13 +11,13 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from ..core.errors import check_int
-from .checked_json import read_sealed
-from .folder import CacheFolder, cache_directory, path_key, writing
+from .disk import read_checked, writing
+from .folder import CacheFolder, Directory
+from .keys import hash_texts
 from .leases import gate, leased, name_of_keys
-
-Directory = str | os.PathLike[str] | None
 
 _KEY = r"[0-9a-f]{32}(?:-\d+)?"
 _OURS = re.compile(rf"({_KEY})\.(?:arrow|json|lock|piece|usage|[0-9a-f]{{32}}\.tmp|tmp)")
@@ -49,8 +49,7 @@ class Pruned:
     bytes: int
 
 
-@dataclasses.dataclass
-class _Entry:
+class _Entry(NamedTuple):
     info: CacheInfo
     keys: list[str]
     manifests: list[Path]
@@ -58,8 +57,7 @@ class _Entry:
 
 def list_caches(directory: Directory = None) -> list[CacheInfo]:
     """The caches in `directory` (by default the one that `cache()` uses), the last used first."""
-    folder = CacheFolder(cache_directory(directory))
-    return [entry.info for entry in _Survey(folder).entries]
+    return [entry.info for entry in _Contents(CacheFolder(directory)).entries]
 
 
 def prune(
@@ -78,23 +76,18 @@ def prune(
     if older_than is not None and not older_than >= 0:
         raise ValueError(f"older_than must be a number of seconds from 0, not {older_than!r}")
     max_bytes = None if max_bytes is None else check_int("max_bytes", max_bytes)
-    folder = CacheFolder(cache_directory(directory))
+    folder = CacheFolder(directory)
     gc.collect()  # pipes that this process has dropped give up their leases
-    if not names and not folder.root.is_dir():
-        return Pruned([], [], 0, 0)
     with writing(f"in {folder.root.parent}", "Nothing can be pruned there"), contextlib.ExitStack() as stack:
         if not dry_run and folder.root.is_dir():
             stack.enter_context(gate(folder.root, alone=True))
-        survey = _Survey(folder)
-        chosen = survey.choose({names} if isinstance(names, str) else set(names), older_than, max_bytes)
+        contents = _Contents(folder)
+        chosen = contents.choose({names} if isinstance(names, str) else set(names), older_than, max_bytes)
         removed = [entry for entry in chosen if not entry.info.in_use]
-        gone = {entry.info.name for entry in removed}
-        files = survey.unneeded([entry for entry in survey.entries if entry.info.name not in gone])
+        files = contents.unneeded([entry for entry in contents.entries if entry not in removed])
         if not dry_run:
-            for path in files:
-                path.unlink(missing_ok=True)
-            survey.tidy()
-    listed = {key for entry in survey.entries for key in entry.keys}
+            contents.remove(files)
+    listed = {key for entry in contents.entries for key in entry.keys}
     return Pruned(
         removed=[entry.info for entry in removed],
         spared=[entry.info for entry in chosen if entry.info.in_use],
@@ -103,16 +96,22 @@ def prune(
     )
 
 
-def _our_files(folder: Path) -> Iterator[tuple[str, Path, int]]:
-    """The key, path and size of each file in `folder` that has one of our names."""
+class _File(NamedTuple):
+    key: str
+    path: Path
+    status: os.stat_result
+
+
+def _our_files(folder: Path) -> Iterator[_File]:
+    """The files in `folder` that have one of our names."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as listing:
         for entry in listing:
             if (match := _OURS.fullmatch(entry.name)) and entry.is_file(follow_symlinks=False):
                 with contextlib.suppress(FileNotFoundError):
-                    yield match[1], Path(entry.path), entry.stat().st_size
+                    yield _File(match[1], Path(entry.path), entry.stat())
 
 
-class _Survey:
+class _Contents:
     """What a cache folder holds."""
 
     def __init__(self, folder: CacheFolder) -> None:
@@ -121,23 +120,20 @@ class _Survey:
         self.held = {path.stem for path, keys in leases.items() if keys is not None}
         self.leased = {key for keys in leases.values() for key in keys or ()}
         self.data = list(_our_files(root / "parts"))
-        for pieces in (root / "fetched").glob("*"):
-            if re.fullmatch(_KEY, pieces.name) and not pieces.is_symlink():
-                self.data += [(pieces.name, path, size) for _, path, size in _our_files(pieces)]
+        for fetched in (root / "fetched").glob("*"):
+            if re.fullmatch(_KEY, fetched.name) and not fetched.is_symlink():
+                self.data += [file._replace(key=fetched.name) for file in _our_files(fetched)]
         self.sizes: Counter[str] = Counter()
-        for key, path, size in self.data:
-            self.sizes[key] += size * (path.suffix != ".tmp")
+        for key, path, status in self.data:
+            self.sizes[key] += 0 if path.suffix == ".tmp" else status.st_size
         self.entries = self._entries()
 
     def _entries(self) -> list[_Entry]:
         """Files that were moved or fetched again leave several manifests of the same parts: they are one cache."""
-        found = []
-        for _, path, _ in _our_files(self.folder.root / "manifests"):
-            with contextlib.suppress(FileNotFoundError):
-                found.append((path.stat().st_mtime, path))
+        found = [(status.st_mtime, path) for _, path, status in _our_files(self.folder.root / "manifests")]
         entries: dict[str, _Entry] = {}
         for used, path in sorted(found, reverse=True):
-            if path.suffix != ".json" or not (manifest := read_sealed(path)):
+            if path.suffix != ".json" or not (manifest := read_checked(path)):
                 continue
             parts, fetched = manifest["parts"], manifest.get("fetched")
             keys = [fetched] if fetched else [part["key"] for part in parts]
@@ -152,7 +148,7 @@ class _Survey:
                     created=manifest["created"],
                     last_used=used,
                     in_use=name in self.held,
-                    complete=bool(fetched) or all(map(self.folder.is_present, parts)),
+                    complete=bool(fetched) or all(map(self.folder.stamp, parts)),
                 )
                 entries[name] = _Entry(info, keys, [])
             entries[name].manifests.append(path)
@@ -161,16 +157,14 @@ class _Survey:
     def choose(self, names: set[str], older_than: float | None, max_bytes: int | None) -> list[_Entry]:
         if unknown := names - {entry.info.name for entry in self.entries}:
             raise ValueError(f"{self.folder.root.parent} holds no cache named {', '.join(map(repr, sorted(unknown)))}")
-        now = time.time()
         users = Counter(key for entry in self.entries for key in set(entry.keys)) + Counter(self.leased)
         total = sum(self.sizes[key] for key in users)
 
-        def is_named(entry: _Entry) -> bool:
-            return entry.info.name in names or (older_than is not None and now - entry.info.last_used >= older_than)
-
+        if older_than is not None:
+            names |= {entry.info.name for entry in self.entries if time.time() - entry.info.last_used >= older_than}
         chosen = []
-        for entry in sorted(self.entries, key=lambda entry: (not is_named(entry), entry.info.last_used)):
-            if is_named(entry) or (max_bytes is not None and total > max_bytes):
+        for entry in sorted(self.entries, key=lambda entry: (entry.info.name not in names, entry.info.last_used)):
+            if entry.info.name in names or (max_bytes is not None and total > max_bytes):
                 chosen.append(entry)
                 users.subtract(set(entry.keys))
                 total -= sum(self.sizes[key] for key in set(entry.keys) if not users[key])
@@ -178,33 +172,26 @@ class _Survey:
 
     def unneeded(self, kept: list[_Entry]) -> dict[Path, int]:
         """The size of each file that neither `kept` nor a running process needs. Manifests come first."""
-        root = self.folder.root
         keys = {key for entry in kept for key in entry.keys}
+        sources = {hash_texts(source) for entry in kept for source in entry.info.sources}
         manifests = {path for entry in kept for path in entry.manifests}
-        listed = {path for entry in self.entries for path in entry.manifests}
-        # While something runs, a manifest that the survey did not see may be one that it has just written.
-        files = {
-            path: size
-            for _, path, size in _our_files(root / "manifests")
-            if path not in manifests and (path in listed or not self.held)
-        }
-        for key, path, size in self.data:
-            if key not in self.leased and (key not in keys or path.suffix == ".tmp"):
-                files[path] = size
-        files |= {path: size for key, path, size in _our_files(root / "locks") if key not in self.leased}
-        files |= {path: size for key, path, size in _our_files(root / "leases") if key not in self.held}
-        if not self.held:
-            sources = {path_key(source) for entry in kept for source in entry.info.sources}
-            files |= {path: size for key, path, size in _our_files(root / "sources") if key not in sources}
-            files |= {path: size for _, path, size in _our_files(root / "generations") if not kept}
-        return files
+        dropped = {path for entry in self.entries for path in entry.manifests} - manifests
+        root, idle = self.folder.root, not self.held  # a running process may just have written what was not listed
+        files = [f for f in _our_files(root / "manifests") if f.path in dropped or (idle and f.path not in manifests)]
+        files += [f for f in self.data if f.key not in self.leased and (f.key not in keys or f.path.suffix == ".tmp")]
+        files += [f for f in _our_files(root / "locks") if f.key not in self.leased]
+        files += [f for f in _our_files(root / "leases") if f.key not in self.held]
+        files += [f for f in _our_files(root / "sources") if idle and f.key not in sources]
+        files += [f for f in _our_files(root / "generations") if idle and not kept]
+        return {file.path: file.status.st_size for file in files}
 
-    def tidy(self) -> None:
-        """Remove emptied folders, and count a run that is still going as a use."""
-        for pieces in {path.parent for key, path, _ in self.data if path.parent.name == key and key not in self.leased}:
+    def remove(self, files: Collection[Path]) -> None:
+        """Also removes emptied folders, and counts a run that is still going as a use."""
+        for path in files:
+            path.unlink(missing_ok=True)
+        for key in {file.key for file in self.data if file.path.parent.name == file.key} - self.leased:
             with contextlib.suppress(OSError):
-                pieces.rmdir()
-        for entry in self.entries:
-            if entry.info.in_use:
-                with contextlib.suppress(OSError):
-                    os.utime(entry.manifests[0])
+                (self.folder.root / "fetched" / key).rmdir()
+        for manifest in (entry.manifests[0] for entry in self.entries if entry.info.in_use):
+            with contextlib.suppress(OSError):
+                os.utime(manifest)

@@ -8,9 +8,9 @@ from __future__ import annotations
 import base64
 import datetime
 import decimal
-import importlib
 import json
 import pathlib
+import sys
 import uuid
 import zoneinfo
 from collections.abc import Callable
@@ -19,15 +19,8 @@ from typing import Any
 import numpy as np
 
 from ..core.column import MISSING, is_tensor
+from ..core.ragged import Array
 
-_FROM_TEXT: dict[str, Callable[[str], Any]] = {
-    "date": datetime.date.fromisoformat,
-    "time": datetime.time.fromisoformat,
-    "Decimal": decimal.Decimal,
-    "UUID": uuid.UUID,
-    "complex": complex,
-    "Path": pathlib.Path,
-}
 _AS_TEXT = (datetime.date, datetime.time, decimal.Decimal, uuid.UUID, complex)
 
 
@@ -40,7 +33,11 @@ def load_value(text: str) -> Any:
     return json.loads(text, object_hook=_untagged)
 
 
-def _text(data: bytes) -> str:
+def tensor_bytes(tensor: Any) -> Array:
+    return tensor.detach().cpu().contiguous().reshape(-1).view(sys.modules["torch"].uint8).numpy()
+
+
+def _text(data: Any) -> str:
     return base64.b64encode(data).decode()
 
 
@@ -62,8 +59,7 @@ def _tagged(value: Any) -> Any:
         tag = "array" if isinstance(value, np.ndarray) else "scalar"
         return {tag: [value.dtype.str, value.shape, _text(value.tobytes())]}
     if is_tensor(value):
-        data = value.detach().cpu().contiguous().reshape(-1).view(importlib.import_module("torch").uint8).numpy()
-        return {"tensor": [str(value.dtype).removeprefix("torch."), list(value.shape), _text(data.tobytes())]}
+        return {"tensor": [str(value.dtype).removeprefix("torch."), list(value.shape), _text(tensor_bytes(value))]}
     if kind is datetime.datetime:
         return {"datetime": [value.isoformat(), getattr(value.tzinfo, "key", None)]}
     if kind is datetime.timedelta:
@@ -75,23 +71,35 @@ def _tagged(value: Any) -> Any:
 
 def _untagged(tagged: dict[str, Any]) -> Any:
     ((tag, content),) = tagged.items()
-    if tag == "missing":
-        return MISSING
-    if tag in ("dict", "tuple", "set"):
-        return {"dict": dict, "tuple": tuple, "set": set}[tag](content)
-    if tag == "bytes":
-        return base64.b64decode(content)
-    if tag in ("array", "scalar"):
-        dtype, shape, data = content
-        array = np.frombuffer(base64.b64decode(data), dtype).reshape(shape).copy() if data else np.zeros(shape, dtype)
-        return array if tag == "array" else array[()]
-    if tag == "tensor":
-        torch = importlib.import_module("torch")
-        name, shape, data = content
-        tensor = torch.empty(shape, dtype=getattr(torch, name))
-        tensor.reshape(-1).view(torch.uint8).numpy()[:] = np.frombuffer(base64.b64decode(data), np.uint8)
-        return tensor
-    if tag == "datetime":
-        moment = datetime.datetime.fromisoformat(content[0])
-        return moment.astimezone(zoneinfo.ZoneInfo(content[1])) if content[1] else moment
-    return datetime.timedelta(*content) if tag == "timedelta" else _FROM_TEXT[tag](content)
+    return _LOADERS[tag](content)
+
+
+def _array(dtype: str, shape: list[int], data: str) -> Array:
+    return np.frombuffer(base64.b64decode(data), dtype).reshape(shape).copy() if data else np.zeros(shape, dtype)
+
+
+def _tensor(dtype: str, shape: list[int], data: str) -> Any:
+    import torch
+
+    tensor = torch.empty(shape, dtype=getattr(torch, dtype))
+    tensor_bytes(tensor)[:] = np.frombuffer(base64.b64decode(data), np.uint8)
+    return tensor
+
+
+def _datetime(text: str, zone: str | None) -> datetime.datetime:
+    moment = datetime.datetime.fromisoformat(text)
+    return moment.astimezone(zoneinfo.ZoneInfo(zone)) if zone else moment
+
+
+_LOADERS: dict[str, Callable[[Any], Any]] = {
+    **{kind.__name__: kind for kind in (dict, tuple, set, complex, decimal.Decimal, uuid.UUID, pathlib.Path)},
+    "missing": lambda _: MISSING,
+    "bytes": base64.b64decode,
+    "array": lambda fields: _array(*fields),
+    "scalar": lambda fields: _array(*fields)[()],
+    "tensor": lambda fields: _tensor(*fields),
+    "datetime": lambda fields: _datetime(*fields),
+    "timedelta": lambda fields: datetime.timedelta(*fields),
+    "date": datetime.date.fromisoformat,
+    "time": datetime.time.fromisoformat,
+}

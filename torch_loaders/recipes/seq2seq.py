@@ -15,8 +15,8 @@ from ..core.ragged import Array
 from ..extend import Columns, node_of
 from ..pipe import Pipe
 from ..sources.arrays import ArrayRows
-from ..tokenize.source import source_of
-from ..tokenize.text import Tokenize
+from ..tokenize.source import TokenizerSource
+from ..tokenize.stage import Tokenize
 
 __all__ = ["DataPrepare"]
 
@@ -54,7 +54,7 @@ class DataPrepare:
     @functools.cached_property
     def tokenizer(self) -> Any:
         """A copy of the tokenizer, with the markers: for decoding, and for the size of the model's vocabulary."""
-        return self._tokenize.tokenizer.copy_of_object()
+        return self._tokenize.tokenizer.new_object()
 
     def make_dataset(self) -> PreparedPairs:
         """Tokenize `raw_dataset`, and set `train_dataset`, `size` and `pipe`."""
@@ -135,7 +135,7 @@ def _setting(config: Any, name: str, minimum: int) -> int:
 
 
 def _with_markers(tokenizer: Any, markers: list[str]) -> Any:
-    own = source_of(tokenizer).copy_of_object()
+    own = TokenizerSource(tokenizer).new_object()
     if callable(own):
         own.add_tokens(markers, special_tokens=True)
     else:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..cache.checked_json import write_atomically
+from ..cache.disk import write_atomically
 from ..core.errors import DataError, LoaderError, StateError
 from ..core.node import Node
 from ..distributed import launcher

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -16,9 +18,20 @@ from ..core.ragged import Array, Ragged
 from .definition import digest
 from .forking import process
 from .stage import TokenizerStage
-from .turns import Message, UnknownTurns, assistant_spans
 
 _MARKER = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+
+Message = dict[str, Any]
+Render = Callable[[list[Message], bool], str]
+"""The text of some messages; if the flag is set, followed by the prompt for an answer."""
+
+
+class _UnknownTurn(ValueError):
+    def __init__(self, number: int, reason: str) -> None:
+        super().__init__(
+            f"cannot tell where the chat template puts message {number}, the assistant's: {reason}. Pass a "
+            "chat_template that has {% generation %} and {% endgeneration %} around the assistant's turns"
+        )
 
 
 class TokenizeChat(TokenizerStage):
@@ -57,7 +70,7 @@ class TokenizeChat(TokenizerStage):
             try:
                 with process.own_call, process.native_call():
                     rows.append(self._encode(messages))
-            except UnknownTurns as error:
+            except _UnknownTurn as error:
                 raise RowError(str(error), index) from None
             except Exception as error:  # templates raise on conversations that they do not allow
                 raise RowError(f"the chat template failed: {error}", index) from error
@@ -81,9 +94,7 @@ class TokenizeChat(TokenizerStage):
 
     def _encode(self, messages: list[Message]) -> tuple[Array, Array]:
         tokenizer = self.tokenizer.object()
-
-        def apply(messages: list[Message], **options: Any) -> Any:
-            return tokenizer.apply_chat_template(messages, chat_template=self.template, **options)
+        apply = functools.partial(tokenizer.apply_chat_template, chat_template=self.template)
 
         def render(messages: list[Message], prompt: bool) -> str:
             return apply(messages, tokenize=False, add_generation_prompt=prompt)
@@ -94,17 +105,16 @@ class TokenizeChat(TokenizerStage):
             ids, mask = encoded["input_ids"], np.array(encoded["assistant_masks"], np.uint8)
         else:
             text = render(messages, False)
-            ids, mask = _mask_spans(tokenizer, text, assistant_spans(messages, text, render))
+            answers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+            ids, mask = _mask_spans(tokenizer, text, [_answer_span(messages, each, text, render) for each in answers])
         if getattr(tokenizer, "sanitize_control_tokens", False) and apply(messages, **quiet)["input_ids"] != ids:
             raise ValueError("a message holds a control token, which this tokenizer is set to treat as text")
-        part = slice(self.max_length)
-        if self.max_length is not None and tokenizer.truncation_side == "left":
-            part = slice(-self.max_length, None)
-        return np.array(ids[part], np.uint32), mask[part]
+        limit = self.max_length or len(ids)
+        kept = slice(-limit, None) if tokenizer.truncation_side == "left" else slice(limit)
+        return np.array(ids[kept], np.uint32), mask[kept]
 
     def label(self) -> str:
-        name = self.tokenizer.name
-        return f"tokenize_chat({name if name.startswith('<') else repr(name)})"
+        return f"tokenize_chat({self.tokenizer!r})"
 
     def order(self) -> str:
         return f"tokenize_chat({digest(self.tokenizer.identity(), self.column, self.max_length)[:8]})"
@@ -124,12 +134,38 @@ def _mask_spans(tokenizer: Any, text: str, spans: list[tuple[int, int]]) -> tupl
         bounds = np.maximum.accumulate(ends).searchsorted(np.array(spans, np.int64).reshape(-1, 2), "right").tolist()
     else:
         ids = tokenizer(text, **options)["input_ids"]
-        bounds = [[_shared(ids, tokenizer(text[:end], **options)["input_ids"]) for end in span] for span in spans]
+        before = [[tokenizer(text[:end], **options)["input_ids"] for end in span] for span in spans]
+        bounds = [[len(commonprefix([ids, prefix])) for prefix in pair] for pair in before]  # noqa: RUF071 (of lists)
     mask = np.zeros(len(ids), np.uint8)
     for start, stop in bounds:
         mask[start:stop] = 1
     return ids, mask
 
 
-def _shared(ids: list[int], prefix: list[int]) -> int:
-    return next((n for n, pair in enumerate(zip(ids, prefix, strict=False)) if pair[0] != pair[1]), len(prefix))
+def _answer_span(messages: list[Message], number: int, text: str, render: Render) -> tuple[int, int]:
+    """For a template without markers: what a model writes of `text` after its prompt, up to the end of the turn."""
+    content = messages[number].get("content")
+    content = content.strip() if isinstance(content, str) else ""
+    through = text if number == len(messages) - 1 else render(messages[: number + 1], False)
+    if number:
+        prompt = render(messages[:number], True)
+        if not text.startswith(prompt.rstrip()):
+            raise _UnknownTurn(number, "it renders the messages before it differently once that message follows")
+        start = len(prompt if text.startswith(prompt) else prompt.rstrip())
+    elif content and through.count(content) == 1:  # no prompt can be rendered for an opening message
+        start = through.index(content)
+    else:
+        raise _UnknownTurn(number, "it opens the conversation")
+    # A template may drop the reasoning of earlier answers, so their last line has to do as evidence.
+    evidence = content.rpartition("\n")[2].rpartition("</think>")[2].strip()
+    if evidence not in through[start:]:
+        raise _UnknownTurn(number, "its content does not follow the prompt")
+    if text.startswith(through):
+        return start, len(through)
+    # The template treats a conversation's last turn specially. The turn ends with the words that close it both ways.
+    answer = content.rpartition("</think>")[2].strip()
+    if not answer or not text[start:].lstrip().startswith(answer):
+        raise _UnknownTurn(number, "it is rendered differently once more messages follow")
+    stop = text.index(answer, start) + len(answer)
+    closing = through[through.rindex(evidence) + len(evidence) :]
+    return start, stop + len(commonprefix([closing, text[stop:]]))  # noqa: RUF071 (by character is meant)

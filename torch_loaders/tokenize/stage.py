@@ -1,30 +1,33 @@
-"""What `tokenize` and `tokenize_chat` share."""
+"""`tokenize`: text to the ids that the transformers tokenizer gives. Its base class also serves `tokenize_chat`."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 
-from ..core.columns import Columns
+from ..core.column import to_values
+from ..core.columns import ITEM, Columns
 from ..core.counts import Counts
-from ..core.errors import check_int
-from ..core.node import Node, Traits
-from ..core.ragged import Ragged
+from ..core.errors import MissingColumn, RowError, check_choice, check_int
+from ..core.node import Node, Traits, lazy
+from ..core.ragged import Array
 from ..core.role import Role
 from ..core.stage import Stage
-from .encoder import decode
+from .backends import standard
+from .definition import digest
+from .encoders import BatchEncoder, Encoded, ReferenceEncoder, RowForm, make_encoder
 from .forking import process
-from .source import source_of
+from .source import TokenizerSource
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_INT64 = np.dtype(np.int64)
 
 
-def check_name(argument: str, value: Any) -> str:
+def _check_name(argument: str, value: Any) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{argument} must be a column's name, not {value!r}")
     return value
@@ -44,13 +47,13 @@ class TokenizerStage(Stage):
         keep: str | Iterable[str],
         outputs: list[tuple[str, str]],
     ) -> None:
-        self.column = check_name("column", column)
+        self.column = _check_name("column", column)
         self.max_length = None if max_length is None else check_int("max_length", max_length, 1)
-        self.keep = tuple(check_name("keep", name) for name in ([keep] if isinstance(keep, str) else keep))
+        self.keep = tuple(_check_name("keep", name) for name in ([keep] if isinstance(keep, str) else keep))
         self.outputs, names = dict(outputs), [name for name, _ in outputs]  # each one's kind of role; tokens first
         if clashes := [name for name in names if name in self.keep or names.count(name) > 1]:
             raise ValueError(f"{self.method} writes {clashes[0]!r}, so no other column can have that name")
-        self.tokenizer = source_of(tokenizer)
+        self.tokenizer = TokenizerSource(tokenizer)
         self.counts: Counts = Counts()
 
     @property
@@ -65,7 +68,13 @@ class TokenizerStage(Stage):
         return self
 
     def decode(self, ids: Any) -> str:
-        return decode(self.tokenizer, ids)
+        """The text of `ids`, with special tokens shown. Negative ids, as in labels, are left out."""
+        kept = [id for id in np.asarray(ids).ravel().tolist() if id >= 0]
+        if self.tokenizer.definition().json is not None:
+            return standard(self.tokenizer.definition()).decode(kept)
+        tokenizer = self.tokenizer.object()  # first, as loading takes its lock before this one
+        with process.own_call:
+            return tokenizer.decode(kept)
 
     def traits(self, upstream: Traits) -> Traits:
         drops = f"{self.method} keeps only the columns named in its `keep` argument: add the column there"
@@ -85,11 +94,10 @@ class TokenizerStage(Stage):
     def column_names(self, upstream: Node) -> Collection[str]:
         return [*self.outputs, *self.keep]
 
-    def _result(self, columns: Columns, made: Mapping[str, Ragged]) -> Columns:
-        for name in self.keep:
-            if name not in columns:
-                columns.require(name)
-        tokens = Columns(dict(made), len(columns), dict.fromkeys(made, _INT64), columns.origin)
+    def _result(self, columns: Columns, made: dict[str, Any]) -> Columns:
+        if absent := [name for name in self.keep if name not in columns]:
+            raise MissingColumn(absent[0], 0, columns.stored)
+        tokens = Columns(made, len(columns), dict.fromkeys(made, np.dtype(np.int64)), columns.origin)
         kept = columns.keep([*self.keep, *(["valid"] if self.masked and "valid" in columns else [])])
         return tokens.updated(kept.stored, kept.dtypes)
 
@@ -104,3 +112,92 @@ class TokenizerStage(Stage):
                 logging.getLogger("torch_loaders").warning("%s: replacing lone surrogates with U+FFFD", self.label())
             self.counts.add("lone surrogates", count)
         return mended
+
+
+class Tokenize(TokenizerStage):
+    method = "tokenize"
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        column: str = "text",
+        *,
+        eos: str | bool | int | None = "auto",
+        max_length: int | None = None,
+        output: str = "input_ids",
+        keep: str | Iterable[str] = (),
+        pair: str | None = None,
+        target: str | None = None,
+        backend: str = "auto",
+    ) -> None:
+        check_choice("backend", backend, ("auto", "reference"))
+        if isinstance(eos, str) and eos != "auto":
+            raise ValueError(f"eos must be 'auto', True, False or a token's id, not {eos!r}")
+        self.eos = eos or False if eos is None or isinstance(eos, str | bool) else check_int("eos", eos)
+        self.output = _check_name("output", output)
+        self.pair = None if pair is None else _check_name("pair", pair)
+        self.target = None if target is None else _check_name("target", target)
+        self.backend = backend
+        outputs = [(output, "tokens")] + [("token_type_ids", "per_token")] * (pair is not None)
+        outputs += [("labels", "targets")] * (target is not None)
+        super().__init__(tokenizer, column, max_length, keep, outputs)
+
+    @property
+    def eos_id(self) -> int | None:
+        return self.eos if type(self.eos) is int else super().eos_id
+
+    @lazy
+    def encoders(self) -> list[BatchEncoder | ReferenceEncoder]:
+        """Of the input, and of the target if there is one."""
+        if self.eos is True and self.eos_id is None:
+            raise ValueError(f"eos=True, but the tokenizer {self.tokenizer.name} has no EOS token: pass an id as eos")
+        form = RowForm(1 if self.pair is None else 2, None if self.eos is False else self.eos_id, self.max_length)
+        forms = [form] if self.target is None else [form, form._replace(texts=1, target=True)]
+        return [make_encoder(self.tokenizer, each, reference=self.backend == "reference") for each in forms]
+
+    def prepare(self) -> None:
+        _ = self.encoders
+
+    def __call__(self, columns: Columns, keys: Array | None) -> Columns:
+        ids, type_ids = self._encode(self.encoders[0], columns, self.column, self.pair)
+        made = {self.output: ids} | ({} if type_ids is None else {"token_type_ids": type_ids})
+        if self.target is not None:
+            made["labels"], _ = self._encode(self.encoders[1], columns, self.target)
+        return self._result(columns, made)
+
+    def _encode(self, encoder: BatchEncoder | ReferenceEncoder, columns: Columns, *names: str | None) -> Encoded:
+        texts = [_texts(columns, name) for name in names if name is not None]
+        if encoder.name == "fastokens":  # it refuses surrogates, so the search for them, which is slower, can wait
+            with contextlib.suppress(UnicodeError, TypeError):
+                return encoder(*texts)
+        return encoder(*([self._mended(text) for text in column] for column in texts))
+
+    def _arguments(self) -> dict[str, Any]:
+        """Those that decide the ids and differ from their defaults."""
+        given = {name: getattr(self, name) for name in ("column", "eos", "max_length", "pair", "target")}
+        defaults = {"column": "text", "eos": "auto"}
+        return {name: value for name, value in given.items() if value != defaults.get(name)}
+
+    def label(self) -> str:
+        shown = self._arguments() | ({"keep": list(self.keep)} if self.keep else {})
+        return f"tokenize({self.tokenizer!r}{''.join(f', {name}={value!r}' for name, value in shown.items())})"
+
+    def order(self) -> str:
+        return f"tokenize({digest(self.tokenizer.identity(), self._arguments())[:8]})"
+
+    def key(self) -> Any:
+        return ["tokenize", self.tokenizer.key(), repr(self._arguments()), self.output, self.keep, self.backend]
+
+
+def _texts(columns: Columns, name: str) -> list[str]:
+    if not len(columns):
+        return []
+    bare = ITEM in columns and name == "text"  # rows that are plain strings
+    values = to_values(columns.require(ITEM if bare else name))
+    if set(map(type, values)) != {str}:
+        for index, value in enumerate(values):
+            if not isinstance(value, str):
+                found = "null" if value is None else f"{type(value).__name__} {value!r:.60}"
+                raise RowError(f"{'the row' if bare else f'column {name!r}'} must hold text, found {found}", index)
+        values = list(map(str.__str__, values))
+    return values

@@ -1,0 +1,183 @@
+"""`CachePlan`: which parts a cache consists of, whether they are still right, and the manifest that lists them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+import warnings
+from collections.abc import Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..core.node import Node
+from ..core.stage import Stage
+from ..core.user_code import detached
+from ..io.source_file import SourceFile
+from .build import MOST_THREADS, PartMaker, PartTask, run_shared, step_labels
+from .disk import read_checked, write_if_possible
+from .folder import CacheFolder
+from .keys import Fingerprints, hash_texts
+from .layout import Record
+from .leases import Lease
+from .segments import Segments
+
+_PROBED_ROWS = 3
+_TOKENIZER_LIBRARIES = ("transformers", "tokenizers")  # their objects keep each call's settings, which changes no row
+
+Manifest = dict[str, Any]
+
+
+class CachePlan:
+    """Each partition becomes a part. But if a function remembers the rows that it has seen, all become one, in order.
+
+    There are three kinds of key: of the steps alone, which counts generations; of the steps and every file's name
+    and stamp, which finds the manifest without reading a file; and of the steps and the content of a part's files.
+    """
+
+    def __init__(self, node: Node, folder: CacheFolder, version: Any, workers: int) -> None:
+        self.node, self.folder, self.workers = node, folder, workers
+        self.partitions = node.partitions()
+        fingerprint = Fingerprints()  # now, because the user's functions may change what they capture
+        self.prints = [fingerprint((version, partition)) for partition in self.partitions]
+        self.files = list({file: None for each in self.prints for file in each.files})
+        self.steps_key = hash_texts("", *sorted({each.digest for each in self.prints}))
+        stamped = (hash_texts(digest, *(f"{f.path}\0{f.stamp}" for f in files)) for digest, files in self.prints)
+        self.listing_key = hash_texts("", *stamped)
+        self.generation = folder.generation(self.steps_key)
+        self.hashes: dict[SourceFile, Any] = {}
+        self.maker = PartMaker()
+        self.lease: Lease | None = None
+
+    @property
+    def manifest_path(self) -> Path:
+        return self.folder.json_path("manifests", f"{self.listing_key}-{self.generation}")
+
+    def open(self) -> Manifest:
+        """The manifest, once all parts are there."""
+        if manifest := read_checked(self.manifest_path):
+            records = manifest["parts"]
+            self.lease = Lease(self.folder.root, [record["key"] for record in records])
+            if all(map(self.folder.is_untouched, records)) and not self._retire_if_stale(records):
+                with contextlib.suppress(OSError):
+                    os.utime(self.manifest_path)  # the time of last use
+                return manifest
+        tasks = self.plan()
+        return self.commit(tasks, self.maker.build_all(tasks, self.workers))
+
+    def build_share(self, rank: int, ranks: int) -> None:
+        tasks = self.plan()
+        self.maker.build_all(tasks[rank::ranks], self.workers)
+        if self._all_there(tasks):  # the last rank to finish commits
+            self.commit(tasks, [self.folder.stored_record(task.key) for task in tasks])
+
+    def is_built(self) -> bool:
+        if manifest := read_checked(self.manifest_path):
+            return all(map(self.folder.stamp, manifest["parts"]))
+        self.hashes = {file: self.folder.known_hash(file) for file in self.files}
+        return all(self.hashes.values()) and self._all_there(self._tasks())
+
+    def plan(self) -> list[PartTask]:
+        """A task for each part, built or not. The parts are leased, in a generation that is not stale."""
+        self.hashes = dict(zip(self.files, run_shared(self.folder.content_hash, self.files, MOST_THREADS), strict=True))
+        if self.node.traits.user_code:
+            self._retire_if_stale([self.folder.record(task.key) for task in self._leased_tasks()])
+            if len(tasks := self._tasks()) > 1 and not self._all_there(tasks):
+                self._watch_first_row()
+        return self._leased_tasks()
+
+    def commit(self, tasks: Sequence[PartTask], records: Sequence[Record | None]) -> Manifest:
+        manifest = {
+            "steps": step_labels(self.node),
+            "created": time.time(),
+            "content": hash_texts("", *(self.hashes[f] for task in tasks for f in task.files if f in self.hashes)),
+            "sources": [[file.path for file in task.files] for task in tasks],
+            "parts": records,
+        }
+        write_if_possible(self.manifest_path, manifest)
+        return manifest
+
+    def _tasks(self) -> list[PartTask]:
+        keys = [hash_texts(digest, *map(self.hashes.__getitem__, files)) for digest, files in self.prints]
+        whole = PartTask(self.partitions, self.folder, f"{hash_texts('in order', *keys)}-{self.generation}")
+        if self.maker.begun or self.folder.stored_record(whole.key):
+            return [whole]
+        pairs = zip(self.partitions, keys, strict=True)
+        return [PartTask([partition], self.folder, f"{key}-{self.generation}") for partition, key in pairs]
+
+    def _leased_tasks(self) -> list[PartTask]:
+        tasks = self._tasks()
+        self.lease = Lease(self.folder.root, [task.key for task in tasks])
+        return tasks
+
+    def _all_there(self, tasks: Sequence[PartTask]) -> bool:
+        return all((record := self.folder.stored_record(task.key)) and self.folder.stamp(record) for task in tasks)
+
+    def _watch_first_row(self) -> None:
+        """If making it changes what a function captures, this run cannot be repeated: it goes on, as the only part."""
+        before, maker = Fingerprints(_TOKENIZER_LIBRARIES)(self.node), PartMaker()
+        chunks = maker.read(self.partitions)
+        first = list(islice(chunks, 1))
+        if Fingerprints(_TOKENIZER_LIBRARIES)(self.node) != before:
+            self.maker, maker.begun = maker, chain(first, chunks)
+
+    def _retire_if_stale(self, records: Sequence[Record | None]) -> bool:
+        """No key sees all that a function depends on, so the first rows of two parts are made again and compared."""
+        built = {part: record for part, record in enumerate(records) if record and record["rows"]}
+        for part in sorted({min(built), max(built)} if built and self.node.traits.user_code else ()):
+            segments = Segments([built[part]], self.folder.map_part)
+            count = min(_PROBED_ROWS, built[part]["rows"][0])
+            stored = segments.reader(0, np.arange(count), segments.names)(0, count).rows()
+            partitions = self.partitions[part : part + 1] if len(records) > 1 else self.partitions
+            if (fresh := _made_again(partitions, count)) != _digest(stored):
+                if fresh == _made_again(partitions, count):
+                    self.generation += 1
+                    self.folder.set_generation(self.steps_key, self.generation)
+                    return True
+                warnings.warn(
+                    "a function before cache() gives another result each time, so the cache keeps those of its first "
+                    "run and cannot tell when it is out of date: move random steps after cache(), into random_map()",
+                    stacklevel=2,
+                )
+                return False
+        return False
+
+
+def _made_again(partitions: Sequence[Node], count: int) -> str:
+    """A digest of the first rows, made by copies of the functions so that a build can still start afresh."""
+    copies: dict[int, Any] = {}
+    try:
+        return _first_rows([_on_copies(partition, copies) for partition in partitions], count)
+    except Exception:  # a copy does not see a global that another function sets; and a real fault comes again
+        return _first_rows(partitions, count)
+
+
+def _first_rows(partitions: Sequence[Node], count: int) -> str:
+    rows = (row for chunk in PartMaker().read(partitions) for row in chunk.slice(0, count).rows())
+    return _digest(list(islice(rows, count)))
+
+
+def _on_copies(step: Any, copies: dict[int, Any]) -> Any:
+    """The same steps with `detached` functions. `for_sample` would not do: it also changes which rows come first."""
+    if isinstance(step, Node):
+        if not step.traits.user_code:
+            return step
+        step = step.with_children(lambda child: _on_copies(child, copies))
+    elif not (isinstance(step, Stage) and step.is_ours):
+        return detached(step, copies)
+    return step.replaced(**{name: _on_copies(fn, copies) for name, fn in step.__getstate__().items() if callable(fn)})
+
+
+def _digest(rows: list[Any]) -> str:
+    """Without what depends on a row's neighbours: the order of its keys, and the type of an empty list."""
+    plain = [{name: _plain(row[name]) for name in sorted(row, key=str)} if type(row) is dict else row for row in rows]
+    return Fingerprints()(plain).digest
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.int64 | np.float64 | np.bool_):
+        return value.item()
+    return [] if isinstance(value, np.ndarray) and value.shape[:1] == (0,) else value
