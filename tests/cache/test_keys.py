@@ -217,7 +217,8 @@ def test_a_function_that_remembers_rows_sees_them_all_in_order(tmp_path, cache_f
 def test_ranks_leave_a_function_that_remembers_rows_to_one(tmp_path, cache_folder):
     data = write_files(tmp_path / "data", ROWS * 2, [30, 30, 20])
     for rank in (1, 0):
-        node_of(tl.read_jsonl(data).filter(with_a_set()).cache()).build_share(rank, 2)
+        node_of(pipe := tl.read_jsonl(data).filter(with_a_set()).cache()).build_share(rank, 2)
+        assert ids(pipe) == list(range(40))
     assert node_of(pipe := tl.read_jsonl(data).filter(with_a_set()).cache()).is_built()
     assert ids(pipe) == list(range(40)) and len(parts_in(cache_folder)) == 1
 

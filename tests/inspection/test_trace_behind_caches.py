@@ -9,7 +9,7 @@ import torch_loaders as tl
 from tests.inspection.corpus import raw_row, write_documents
 from tests.inspection.test_trace import assert_all_explained
 from tests.support import plain
-from torch_loaders.cache.checked_json import seal, unseal
+from torch_loaders.cache.disk import dump_checked, load_checked
 
 
 def some(row):
@@ -93,7 +93,7 @@ def test_another_rank_of_a_shard_behind_the_cache(sources):
 def test_a_saved_folder_says_whether_its_rows_were_joined(sources, tmp_path):
     def rewrite(folder, change):
         path = folder / "torch_loaders.json"
-        path.write_bytes(seal(change(unseal(path.read_bytes()))))
+        path.write_bytes(dump_checked(change(load_checked(path.read_bytes()))))
 
     sources[0].pack(16).save(tmp_path / "packed")
     tl.load(tmp_path / "packed").save(tmp_path / "again")

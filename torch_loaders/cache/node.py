@@ -57,7 +57,8 @@ class Cache(Parts, stored_as="Cache"):
         if check_int("rank", rank) >= check_int("world_size", world_size, 1):
             raise ValueError(f"rank must be less than world_size, not {rank} of {world_size}")
         plan = self._new_plan()
-        plan.build_share(rank, world_size)
+        if manifest := plan.build_share(rank, world_size):
+            self.child, self.manifest = plan.node, manifest
         self.lease = self.lease or plan.lease
 
     @property

@@ -68,11 +68,15 @@ class CachePlan:
         tasks = self.plan()
         return self.commit(tasks, self.maker.build_all(tasks, self.workers))
 
-    def build_share(self, rank: int, ranks: int) -> None:
+    def build_share(self, rank: int, ranks: int) -> Manifest | None:
+        """A single part in order cannot be shared. Its manifest is returned, as no later plan would find its key."""
         tasks = self.plan()
+        if self.maker.begun:
+            return self.commit(tasks, self.maker.build_all(tasks, 1))
         self.maker.build_all(tasks[rank::ranks], self.workers)
         if self._all_there(tasks):  # the last rank to finish commits
             self.commit(tasks, [self.folder.stored_record(task.key) for task in tasks])
+        return None
 
     def is_built(self) -> bool:
         if manifest := read_checked(self.manifest_path):

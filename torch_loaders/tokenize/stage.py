@@ -40,12 +40,7 @@ class TokenizerStage(Stage):
     masked = False  # it follows shard(tail="mask"), whose column `valid` later labels need
 
     def __init__(
-        self,
-        tokenizer: Any,
-        column: str,
-        max_length: int | None,
-        keep: str | Iterable[str],
-        outputs: list[tuple[str, str]],
+        self, tokenizer: Any, column: str, max_length: int | None, keep: Iterable[str], outputs: list[tuple[str, str]]
     ) -> None:
         self.column = _check_name("column", column)
         self.max_length = None if max_length is None else check_int("max_length", max_length, 1)
