@@ -43,9 +43,9 @@ LOADERS = {"torch.load", "numpy.load", "pandas.read_pickle"}
 # These unpickle only bytes that a process of the same job has just made in memory.
 MESSENGERS = {
     "frameworks/loader.py",
-    "distributed/exchange.py",
+    "distributed/failure.py",
     "distributed/messages.py",
-    "workers/pickling.py",
+    "distributed/pickling.py",
     "workers/processes.py",
     "pipe.py",
     "recipes/_queue_workers.py",

@@ -58,7 +58,7 @@ from .transforms.tokens.labels import DecoderInputs, WithLabels
 from .transforms.tokens.pad import Pad
 from .workers.info import current_worker, topology_for_workers
 from .workers.parallel_map import parallel_map
-from .workers.prefetching import prefetch
+from .workers.prefetch import prefetch
 
 Folder = str | os.PathLike[str]
 
@@ -500,7 +500,7 @@ class Pipe(IterableDataset[Any]):
         [1, 2]
         """
         return self._cursor.state(
-            self._current().node, steps if steps is None else check_int("steps", steps), self._worker()
+            self._current(), steps if steps is None else check_int("steps", steps), self._worker()
         )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

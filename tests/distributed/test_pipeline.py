@@ -175,7 +175,7 @@ def test_endless_streams_with_a_middle_stage(data):
 
 
 class TwoPartError(Exception):
-    def __init__(self, one, other):  # such a class does not survive pickling
+    def __init__(self, one, other):  # plain pickling cannot rebuild such a class
         super().__init__(f"{one} {other}")
 
 
@@ -193,7 +193,7 @@ def _failures(rank, data):
     def fail(row):
         raise TwoPartError("odd", "error")
 
-    with pytest.raises(TwoPartError if rank < 2 else tl.LoaderError, match="odd error"):
+    with pytest.raises(TwoPartError, match="odd error"):
         tl.from_iterable([1, 2]).shard().map(fail).for_pipeline()
 
     with pytest.raises(tl.DataError, match=r"different data.*rank 0 has read_jsonl\(3 files.*rank 1 has read_jsonl"):

@@ -1,6 +1,7 @@
 """However a pass ends, no thread, process, descriptor or shared memory is left."""
 
 import gc
+import inspect
 import multiprocessing
 import os
 import signal
@@ -48,6 +49,49 @@ def test_nothing_is_left_after_the_end_break_close_or_collection(kind, way, tmp_
     gc.collect()
     assert not left_since(before), "garbage collection"
     assert sorted(ids(kept)) == list(range(100))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_closing_an_unread_iterator_ends_its_workers(way, tmp_path):
+    pipe, before = WAYS[way](source("indexed", tmp_path), dict), baseline()
+    unread = iter(pipe)
+    assert inspect.getgeneratorstate(unread) == inspect.GEN_SUSPENDED  # else Python 3.12 would run no clean-up
+    unread.close()
+    assert not left_since(before)
+
+
+@pytest.mark.parametrize("processes", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_closing_or_dropping_a_pass_leaves_a_siblings_workers_alone(kind, processes, tmp_path):
+    shared, before = source(kind, tmp_path).map(large, workers=2, processes=processes), baseline()
+    train, other = shared.repeat(3).batch(4), shared.batch(2)
+    first = next(batches := iter(train))
+    running = left_since(before)
+    next(closed := iter(other))
+    next(iter(shared))
+    other.close()
+    shared.close()
+    assert left_since(before) == running and list(closed) == []
+    assert ids([first, *batches]) == list(range(100)) * 3
+    assert not left_since(before)
+
+
+@pytest.mark.parametrize("processes", [False, True])
+def test_outside_a_pass_a_parallel_map_runs_in_the_caller(processes):
+    def who(_):
+        return os.getpid(), threading.get_ident()
+
+    pipe = tl.from_iterable(range(8)).map(lambda row: str(who(row)), workers=2, processes=processes).batch(4)
+    batches = iter(pipe)
+    assert str(who(0)) not in next(batches)
+    assert set(pipe[1]) == {str(who(0))}
+    batches.close()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_laps_and_prefetching_threads_share_the_workers_of_their_pass(kind, tmp_path):
+    rows = source(kind, tmp_path, 8).map(lambda _: os.getpid(), workers=2, processes=True)
+    assert len(set(rows.repeat(5).prefetch(workers=3))) <= 2
 
 
 def test_persistent_workers_end_on_close_and_with_their_loader(tmp_path):

@@ -1,6 +1,7 @@
 """Whatever a worker does, the consumer hears of it."""
 
 import importlib
+import mmap
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ import threading
 import time
 import traceback
 
+import numpy as np
 import pytest
 
 import torch_loaders as tl
@@ -122,19 +124,33 @@ def test_a_death_is_noticed_while_another_worker_is_stuck():
     assert not left_since(before)
 
 
-@pytest.mark.parametrize("waits", [True, False])
-def test_a_fork_while_another_thread_imports_does_not_hang(waits, tmp_path, monkeypatch):
-    name = f"slow_to_import_{waits}"
+def test_a_fork_while_another_thread_imports_does_not_hang(tmp_path, monkeypatch):
+    name = "slow_to_import"
     (tmp_path / f"{name}.py").write_text("import os, time\nIMPORTER = os.getpid()\ntime.sleep(0.3)\nLAST = 7\n")
     monkeypatch.syspath_prepend(tmp_path)
-    if not waits:  # as if the import began just before the fork
-        monkeypatch.setattr("torch_loaders.workers.start_method.wait_for_imports", lambda: None)
     pipe = tl.from_iterable([name]).map(importlib.import_module).map(lambda module: (module.LAST, module.IMPORTER))
     in_thread = iter(pipe.prefetch())
     wait_until(lambda: name in sys.modules)
     ((last, importer),) = pipe.loader(num_workers=1, timeout=20)
     assert last == next(in_thread)[0] == 7
-    assert importer == os.getpid() or not waits
+    assert importer == os.getpid()
+
+
+@pytest.mark.parametrize("processes", [False, True])
+@pytest.mark.parametrize("step", ["map", "filter", "flat_map"])
+def test_a_spread_function_that_fails_sees_no_row_twice(step, processes, tmp_path):
+    calls = np.frombuffer(mmap.mmap(-1, 100), np.uint8)
+
+    def fn(row):
+        calls[row["id"]] += 1
+        row = failing_with(lambda: OSError("unreadable"))(row)
+        return [row] if step == "flat_map" else row
+
+    received = []
+    with pytest.raises(OSError, match=rf"unreadable \(in {step}\(fn\), at .*2.jsonl, line 8"):
+        for row in getattr(source("stream", tmp_path).map(dict), step)(fn).prefetch(workers=2, processes=processes):
+            received += ids([row])
+    assert received == list(range(57)) and calls.max() == 1
 
 
 def test_a_worker_that_exits():

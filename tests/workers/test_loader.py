@@ -122,6 +122,24 @@ def test_persistent_workers_follow_epochs_states_and_early_exits(kind, tmp_path)
         assert len(workers()) == 2
 
 
+def test_a_streams_state_by_steps_before_any_pass_loads_into_an_equal_loader(tmp_path):
+    rows = source("stream", tmp_path)
+    pipe, resumed = rows.batch(4), rows.batch(4).loader(num_workers=2)
+    pipe.state_dict()  # that of one reader, which the loader must not take for its own
+    resumed.load_state_dict(pipe.loader(num_workers=2).state_dict(steps=5))
+    assert items(resumed) == items(pipe.loader(num_workers=2))[5:]
+
+
+def test_a_generator_seeds_the_workers_as_it_does_a_dataloaders():
+    pipe = tl.from_iterable(range(4)).map(
+        lambda _: repr(
+            (get_worker_info().seed, random.random(), np.random.rand(), torch.rand(()), torch.get_num_threads())
+        )
+    )
+    plain = DataLoader(pipe, batch_size=None, num_workers=2, generator=torch.Generator().manual_seed(1))
+    assert list(pipe.loader(num_workers=2, generator=torch.Generator().manual_seed(1))) == list(plain)
+
+
 def test_a_loader_in_use_can_be_pickled_and_copied(tmp_path):
     options = {"batch_size": 10, "collate_fn": lambda rows: rows[0], "worker_init_fn": lambda _: None}
     with source("indexed", tmp_path).loader(num_workers=2, persistent_workers=True, **options) as loader:

@@ -2,11 +2,9 @@
 
 import collections
 import errno
-import gc
 import mmap
 import multiprocessing.synchronize
 import os
-import random
 import time
 from itertools import islice
 
@@ -17,17 +15,6 @@ import torch
 import torch_loaders as tl
 from tests.support import plain
 from tests.workers.watching import IN_PROCESSES, KINDS, WAYS, baseline, left_since, source, workers
-from torch_loaders.workers.channel import Channel
-from torch_loaders.workers.pickling import dumps, loads
-
-
-def shared_bytes():
-    """The size of the channels' shared memory."""
-    sizes = 0
-    for name in os.listdir("/proc/self/fd"):
-        if os.path.exists(path := f"/proc/self/fd/{name}") and "memfd:torch_loaders" in os.readlink(path):
-            sizes += os.stat(path).st_size
-    return sizes
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -41,8 +28,7 @@ def test_a_slow_consumer_stops_the_workers(kind, way, tmp_path):
 
     for step, _ in enumerate(islice(WAYS[way](source(kind, tmp_path), decode), 40), 1):
         time.sleep(0.003)
-        assert made.sum() <= step + 12  # depth 4, and two pieces for each of two workers
-        assert shared_bytes() <= 12 << 20
+        assert made.sum() <= step + 12  # depth 4, and two tasks for each of two workers
 
 
 @pytest.mark.parametrize("processes", [False, True])
@@ -83,12 +69,8 @@ def assert_intact(rows):
 
 
 @pytest.mark.parametrize("way", IN_PROCESSES)
-def test_large_arrays_cross_by_shared_memory_and_stay_the_callers(way, tmp_path):
-    rows, used = [], 0
-    for row in WAYS[way](source("stream", tmp_path), image):
-        rows.append(row)
-        used = max(used, shared_bytes())
-    assert used >= 160_000
+def test_large_arrays_stay_the_callers(way, tmp_path):
+    rows = list(WAYS[way](source("stream", tmp_path), image))
     assert_intact(rows)
     for row in rows:
         row["image"] += 1000
@@ -97,27 +79,16 @@ def test_large_arrays_cross_by_shared_memory_and_stay_the_callers(way, tmp_path)
 
 
 @pytest.mark.parametrize("way", ["map processes", "loader"])
-def test_full_shared_memory_takes_the_slower_path(way, tmp_path, monkeypatch):
-    def write_up_to_200_kb(file, data, offset, write=os.pwrite):
-        if offset >= 200_000:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return write(file, data[: 200_000 - offset], offset)
-
-    monkeypatch.setattr(os, "pwrite", write_up_to_200_kb)
-    assert_intact(list(WAYS[way](source("stream", tmp_path).map(image), dict)))
-
-
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # from torch's half-built iterator
-def test_no_room_even_for_locks_is_a_clear_error(monkeypatch):
+def test_workers_need_no_shared_memory_not_even_for_locks(way, tmp_path, monkeypatch):
     def refuse(*_, **__):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(multiprocessing.synchronize.SemLock, "__init__", refuse)
-    before = baseline()
-    with pytest.raises(tl.WorkerError, match="/dev/shm"):
-        iter(tl.from_iterable(range(3)).loader(num_workers=1))
-    gc.collect()
-    assert not left_since(before)
+    before, rows = baseline(), []
+    for row in WAYS[way](source("stream", tmp_path).map(image), dict):
+        rows.append(row)
+        assert len(rows) > 1 or "shared maps" not in left_since(before)
+    assert_intact(rows)
 
 
 Point = collections.namedtuple("Point", "x y")
@@ -144,16 +115,19 @@ def test_values_of_any_kind_arrive_as_they_were_made():
         assert list(map(describe, found)) == list(map(describe, expected))
 
 
-def test_a_channel_never_writes_over_an_unread_message():
-    rng, (near, far), unread = random.Random(0), Channel.pair(), collections.deque()
-    for number in range(300):
-        if len(unread) < 6 and (not unread or rng.random() < 0.55):
-            unread.append(np.full(rng.randrange(10_000, 50_000), number))
-            far.send(dumps(unread[-1]))
-        else:
-            assert np.array_equal(loads(near.receive()), unread.popleft())
-            near.send(dumps("thanks"))
-            far.receive()
-        assert os.fstat(far.files[0]).st_size < 12 * 400_000
-    near.close()
-    far.close()
+@pytest.mark.parametrize("processes", [False, True])
+def test_a_flat_map_in_workers_is_not_drained(processes):
+    made = np.frombuffer(mmap.mmap(-1, 8 * 20), np.int64)
+
+    def samples(shard):
+        for number in range(10_000):
+            made[shard] += 1
+            yield {"shard": shard, "number": number, "jpg": bytes(50_000)}
+
+    serial = tl.from_iterable(range(20)).flat_map(samples)
+    pipe = serial.prefetch(workers=2, processes=processes)
+    for step, row in enumerate(islice(pipe, 500)):
+        assert (row["shard"], row["number"]) == (0, step)
+        assert made.sum() <= step + 600  # a few megabytes for each of five tasks, of 500 in a shard
+    serial.load_state_dict(pipe.state_dict())
+    assert next(iter(serial))["number"] == 500

@@ -3,6 +3,7 @@
 import os
 import pickle
 import threading
+import time
 from itertools import islice
 
 import numpy as np
@@ -100,6 +101,55 @@ def test_the_function_really_runs_in_two_workers_at_once(kind, way, tmp_path):
     assert all((pid != os.getpid()) == (way in IN_PROCESSES) for pid, _ in callers)
 
 
+COMBINED = {
+    "concat": tl.concat,
+    "zip": lambda pipes: tl.zip([pipes[0].select("id"), pipes[1].select("who", "noise")]),
+    "mix": lambda pipes: tl.mix(dict(zip("ab", pipes, strict=True)), {"a": 1, "b": 2}).take(150),
+}
+
+
+@pytest.mark.parametrize("processes", [False, True])
+@pytest.mark.parametrize("other", KINDS)
+@pytest.mark.parametrize("how", COMBINED)
+def test_prefetch_spreads_the_functions_behind_several_inputs(how, other, processes, tmp_path):
+    def who():
+        return f"{os.getpid()} {threading.get_ident()}"
+
+    def tagged(rows):
+        return rows.map(lambda row: time.sleep(0.001) or {**row, "who": who()}).random_map(augment)
+
+    def untagged(rows):
+        return [{name: value for name, value in row.items() if name != "who"} for row in items(rows)]
+
+    def build():
+        stream = source("stream", tmp_path / "a")
+        second = source(other, tmp_path / "b")
+        return COMBINED[how]([tagged(stream).filter(lambda row: row["id"] >= 0), tagged(second)])
+
+    expected, pipe = untagged(serial := build()), build().prefetch(workers=3, processes=processes)
+    found, states = zip(*[(row, through_json(pipe.state_dict())) for row in pipe], strict=True)
+    assert untagged(found) == expected
+    callers = {row["who"] for row in found}
+    assert 2 <= len(callers) <= 3 and who() not in callers
+    for resumed, step in ((serial, 1), (serial, 70), (pipe, 41)):
+        resumed.load_state_dict(states[step - 1])
+        assert untagged(resumed) == expected[step:]
+
+
+@pytest.mark.parametrize("processes", [False, True])
+def test_a_parallel_map_resumes_inside_a_mix_and_a_lap(processes):
+    def build(**options):
+        sources = {
+            name: tl.from_arrays({"id": np.arange(30) + first}).shuffle() for name, first in (("a", 0), ("b", 50))
+        }
+        return tl.mix(sources, {"a": 1, "b": 2}).take(40).random_map(augment, **options).repeat(3).shard(1, 2).batch(4)
+
+    expected, pipe = items(serial := build()), build(workers=2, processes=processes)
+    for steps in (3, 7):
+        pipe.load_state_dict(serial.state_dict(steps))
+        assert items(pipe) == expected[steps:]
+
+
 def test_a_parallel_map_keeps_a_pipe_indexed(tmp_path):
     rows = source("indexed", tmp_path)
     serial, pipe = rows.random_map(augment), rows.random_map(augment, workers=2, processes=True)
@@ -135,8 +185,9 @@ def test_two_live_iterators_and_a_copy(way, tmp_path):
     second = iter(pipe)
     assert ids(islice(second, 3)) == [0, 1, 2]
     copy = pickle.loads(pickle.dumps(pipe))
+    with pytest.warns(UserWarning, match="older pass"):
+        copy.load_state_dict(pipe.state_dict())
     assert ids(first) == list(range(10, 100))
-    copy.load_state_dict(pipe.state_dict())
     assert ids(copy) == ids(second) == list(range(3, 100))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NoReturn, Self
@@ -218,6 +219,10 @@ class Mapped(_Staged, Indexed, stored_as="Mapped"):
 class MappedStream(_Staged, Stream, stored_as="MappedStream"):
     child: Stream
 
+    def __init__(self, child: Node, stage: Stage) -> None:
+        super().__init__(child, stage)
+        self.spreadable = stage.spreadable
+
     def read(self, context: Context, position: Position = None) -> Iterator[Chunk]:
         chunks = self.child.read(context, position)
         pacer = Pacer(max((self.stage.rows_at_once or 0) // self.traits.rows_per_item, 1))
@@ -228,20 +233,26 @@ class MappedStream(_Staged, Stream, stored_as="MappedStream"):
 
     def run_chunk(self, chunk: Chunk, epoch: int) -> Iterator[Chunk]:
         """The transformed chunk; or the rows before a bad one, and then its error."""
-        origin = chunk.columns.source
-        keys = None if self.seed is None else hash_rows(derive("row", self.seed, epoch), origin.ids)
         try:
-            result = self.run(chunk.columns, keys)
+            for columns in self.transform(chunk.columns, epoch):
+                yield chunk._replace(columns=columns)
+            return
         except (RowError, UserFailure) as error:
             failure = error
-        else:
-            yield chunk._replace(columns=result.with_origin(origin))
-            return
-        if isinstance(failure, UserFailure) and failure.finished:
-            yield chunk._replace(columns=failure.finished.with_origin(origin.take(slice(failure.index))))
-        elif failure.index:
-            yield from self.run_chunk(chunk.slice(0, failure.index), epoch)
-        raise_at(failure, origin.describe(failure.index), self)
+        raise_at(failure, describe_row(chunk.columns, failure.index), self)
+
+    def transform(self, columns: Columns, epoch: int) -> Iterator[Columns]:
+        origin = columns.source
+        keys = None if self.seed is None else hash_rows(derive("row", self.seed, epoch), origin.ids)
+        try:
+            result = self.run(columns, keys)
+        except (RowError, UserFailure) as failure:
+            if isinstance(failure, UserFailure) and failure.finished:
+                yield failure.finished.with_origin(origin.take(slice(failure.index)))
+            elif failure.index:
+                yield from self.transform(columns.slice(0, failure.index), epoch)
+            raise
+        yield result.with_origin(origin)
 
 
 class Scan(Stream, stored_as="Scan"):
@@ -256,7 +267,11 @@ class Scan(Stream, stored_as="Scan"):
         return ""
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
-        node, epoch, done = self.child.resumed(None, context.epoch), context.epoch, mark or 0
+        with contextlib.ExitStack() as resources:
+            yield from self._chunks(self.child.for_pass(resources).resumed(None, context.epoch), context, mark or 0)
+
+    def _chunks(self, node: Indexed, context: Context, done: int) -> Iterator[Chunk]:
+        epoch = context.epoch
         rows = range(context.reader.number, node.length, context.reader.total)
         if context.on_unshuffled and self.traits.endless:
             context.on_unshuffled(self.child.lap_rows())

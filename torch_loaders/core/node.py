@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import operator
@@ -183,6 +184,10 @@ class Node(Step):
     def current(self, relist: bool) -> Self:
         """The tree for a pass that begins now: with this rank's shard and, if `relist`, the files that are there."""
         return self.with_children(lambda child: child.current(relist)) if relist or self.traits.tail else self
+
+    def for_pass(self, resources: contextlib.ExitStack) -> Self:
+        """The tree that one pass reads. A step with workers gives a copy that has them until `resources` is closed."""
+        return self if self.stores_rows else self.with_children(lambda child: child.for_pass(resources))
 
     def counters(self) -> Sequence[Counts]:
         """Where this step itself counts what it drops, cuts or repairs."""

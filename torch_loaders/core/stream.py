@@ -73,6 +73,11 @@ class Chunk(NamedTuple):
 
 class Stream(Node):
     regroups = False  # a position holds when this step's arguments change, but a count of its items does not
+    spreadable = False  # `prefetch` may run this step in its workers, by calling `transform`
+
+    def transform(self, columns: Columns, epoch: int) -> Iterator[Columns]:
+        """What some rows of the child become. A bad row raises `RowError` or `UserFailure`, after those before it."""
+        raise NotImplementedError
 
     def counted_signature(self) -> list[Any]:
         """What must be unchanged for a position to hold that counts this node's items."""

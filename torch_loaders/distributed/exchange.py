@@ -2,41 +2,16 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from ..core.errors import LoaderError, WorkerError, annotate
+from ..core.errors import LoaderError, WorkerError
 from . import messages
+from .failure import Failure
 from .topology import Topology, active_smp
-
-
-class RankFailure(NamedTuple):
-    """An error on its way to other ranks."""
-
-    rank: int
-    text: str
-    pickled: bytes
-
-    @classmethod
-    def of(cls, error: Exception, rank: int) -> RankFailure:
-        try:
-            pickled = pickle.dumps(error)
-        except Exception:
-            pickled = b""
-        return cls(rank, f"{type(error).__name__}: {error}", pickled)
-
-    def rebuild(self) -> Exception:
-        """The error with its own type, or a `LoaderError` with its text where it did not survive the trip."""
-        try:
-            error = pickle.loads(self.pickled)
-        except Exception:
-            error = LoaderError(self.text)
-        annotate(error, f"raised on rank {self.rank}")
-        return error
 
 
 def exchange(what: str, find: Callable[[], Any]) -> list[Any]:
@@ -66,10 +41,10 @@ def exchange(what: str, find: Callable[[], Any]) -> list[Any]:
     try:
         found = find()
     except Exception as error:
-        allgather(RankFailure.of(error, dist.get_rank() if smp is None else smp.rank()))
+        allgather(Failure(error, dist.get_rank() if smp is None else smp.rank()))
         raise
     results = allgather(found)
     for result in results:
-        if isinstance(result, RankFailure):
-            raise result.rebuild()
+        if isinstance(result, Failure):
+            raise result.error
     return results

@@ -16,8 +16,8 @@ from ..core.node import Node
 from ..core.state.feed import Converted
 from ..transforms.batch import batch, collate
 from ..transforms.map import Map
-from ..workers.in_processes import InWorkers
-from ..workers.prefetch import Threaded
+from ..workers.prefetch import InProcesses, InThreads
+from ..workers.processes import ProcessOptions
 from .arrays import to_tensors
 
 _REMEDIES = {
@@ -27,15 +27,6 @@ _REMEDIES = {
 }
 _OF_BATCHES = ("batch_size", "drop_last", "collate_fn")
 _WITH_FUNCTIONS = ("_batching", "worker_init_fn")
-_OF_WORKERS = (
-    "num_workers",
-    "timeout",
-    "worker_init_fn",
-    "multiprocessing_context",
-    "generator",
-    "prefetch_factor",
-    "persistent_workers",
-)
 
 
 class Loader(DataLoader[Any]):
@@ -57,12 +48,13 @@ class Loader(DataLoader[Any]):
     def _delivering(self, pipe: Any) -> Any:
         feed = pipe._feed.over(_batched(pipe._feed.node, **self._batching)) if self._batching else pipe._feed
         if self.num_workers:
-            options = {name: getattr(self, name) for name in _OF_WORKERS}
-            feed = InWorkers(feed, options, divide=True, name=f"loader(num_workers={self.num_workers})")
+            depth = self.num_workers * (self.prefetch_factor or 2)
+            options = ProcessOptions(*(getattr(self, name) for name in ProcessOptions._fields))
+            feed = InProcesses(feed, depth, self.num_workers, options, is_loader=True)
         if not (self.pin_memory and _has_accelerator()):
             return pipe._delivered(Converted(feed, to_tensors, "to_torch()"))
         feed = Converted(feed, _pinned, "to_torch()")
-        return pipe._delivered(Threaded(feed, 2, 1) if self.num_workers else feed)  # pinning copies: do it ahead
+        return pipe._delivered(InThreads(feed, 2, 1) if self.num_workers else feed)  # pinning copies: do it ahead
 
     def __getstate__(self) -> dict[str, Any]:
         """Without workers and passes under way, and with lambdas."""

@@ -52,9 +52,10 @@ def outline(node: Node, children: Callable[[Node], bool] = lambda _: True) -> It
 def first_items(node: Node, start: Start, count: int | None) -> Generator[Any, None, None]:
     """The first `count` items of a pass from `start`, or all, made in this thread."""
     if isinstance(node, Indexed):
-        node = node.resumed(start.position, start.epoch)
-        for columns in node.scan(range(node.length)[:count], start.epoch):
-            yield from columns.rows()
+        with contextlib.ExitStack() as resources:
+            node = node.for_pass(resources).resumed(start.position, start.epoch)
+            for columns in node.scan(range(node.length)[:count], start.epoch):
+                yield from columns.rows()
         return
     lanes = len((start.position or {}).get("lanes", [None]))
     with contextlib.closing(in_turn([Feed(node).open(start, Lane(lane, lanes)) for lane in range(lanes)])) as pairs:

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import multiprocessing
 import os
 import queue
-import signal
+import socket
 import threading
-import traceback
-import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
-
-import cloudpickle
+from typing import Any, NamedTuple
 
 from ..core.errors import WorkerError, check_int
-from ..workers.exits import describe_exit, end_with_parent
-from ..workers.start_method import starting
-from ..workers.waiting import POLL_SECONDS
-
-_TRACE_CHARACTERS = 4000  # fits a pipe's buffer, so that a dying worker never waits to send it
+from ..distributed.failure import Failure
+from ..distributed.pickling import ForNewProcess, loads
+from ..workers.channel import Channel
+from ..workers.process_group import ProcessGroup, follow_parent
+from ..workers.threads import POLL_SECONDS, start_thread
 
 
 class BalancedQueues:
@@ -52,11 +49,11 @@ class BalancedQueues:
         return items
 
 
-class QueueWorkers:
+class QueueWorkers(ProcessGroup):
     """An iterator of the workers' results for `records`, in order, until it is closed or dropped.
 
-    A thread feeds the workers and another collects, so that the consumer never waits on a queue that a dead worker
-    left half written. `describe(n)` says where record n is from.
+    Each worker has its two queues in its own process, where threads connect them to its channel. Here one thread feeds
+    the workers in turn and another collects. `describe(n)` says where record n is from.
     """
 
     def __init__(
@@ -68,47 +65,20 @@ class QueueWorkers:
         in_progress: int,
         ready: int,
     ) -> None:
-        self.describe = describe
-        self.workers: list[Any] = [kind() for _ in seeds]
-        self.ready: queue.Queue[Any] = queue.Queue(ready)
-        self.reports: list[Any] = []
-        queues: list[Any] = []
-        threads: list[threading.Thread] = []
-        stop = threading.Event()
-        self.close = weakref.finalize(self, _stop, os.getpid(), stop, self.workers, queues, self.reports, threads)
-        try:
-            with starting(self.workers[0]._start_method) as context:
-                size = max(in_progress // (2 * len(seeds)), 1)
-                inputs, outputs = (BalancedQueues(context.Queue(size), len(seeds), context=context) for _ in range(2))
-                queues += inputs.queues + outputs.queues
-                for worker, seed, source, sink in zip(self.workers, seeds, inputs.queues, outputs.queues, strict=True):
-                    worker.seed, worker.reader_queue, worker.worker_queue = seed, source, sink
-                    self._start(worker, context)
-            # With only the workers at the far ends, their death wakes whoever waits at ours.
-            for source, sink in zip(inputs.queues, outputs.queues, strict=True):
-                source._ignore_epipe = True
-                source.cancel_join_thread()
-                source._reader.close()
-                sink._writer.close()
-            for target, ends in ((_feed, (records, inputs)), (_collect, (outputs,))):
-                arguments = (*ends, self.ready, stop)
-                thread = threading.Thread(target=target, args=arguments, name="torch_loaders-queues", daemon=True)
-                thread.start()
-                threads.append(thread)
-        except BaseException:
-            self.close()
-            raise
-
-    def _start(self, worker: Any, context: Any) -> None:
-        report, reporter = context.Pipe(duplex=False)
-        self.reports.append(report)
-        worker.daemon = True
-        worker._Popen = functools.partial(_launch, context, reporter)
-        try:
-            worker.start()
-        finally:
-            del worker._Popen
-            reporter.close()
+        super().__init__(terminate=True)
+        self.describe, self.ready = describe, queue.Queue[Any](ready)
+        workers, size = [kind() for _ in seeds], max(in_progress // (4 * len(seeds)), 1)
+        methods = multiprocessing.get_all_start_methods()
+        method = next((each for each in methods if isinstance(workers[0], _process_class(each))), None)
+        with self.starting(method) as context:
+            rooms = [context.Semaphore(size) for _ in seeds]  # for results that were sent and not yet collected
+            for worker, seed, room in zip(workers, seeds, rooms, strict=True):
+                worker.seed, worker.daemon = seed, True
+                with self.connect() as far_end:
+                    _start(worker, context, (far_end, room, size))
+                    self.processes.append(worker)
+            for target, ends in ((_feed, records), (_collect, rooms)):
+                self.threads.append(start_thread(target, ends, self.channels, self.ready, self.closed))
 
     def __iter__(self) -> QueueWorkers:
         return self
@@ -116,129 +86,118 @@ class QueueWorkers:
     def __next__(self) -> Any:
         while True:
             try:
-                result, error = self.ready.get(timeout=POLL_SECONDS)
+                result = self.ready.get(timeout=POLL_SECONDS)
             except queue.Empty:
-                self._check()
+                if fault := self.fault():
+                    raise WorkerError(fault) from None
                 continue
-            if error:
-                raise error
+            if isinstance(result, _Crash):
+                number = [worker.pid for worker in self.processes].index(result.pid)
+                record = (result.taken - 1) * len(self.processes) + number
+                where, trace = (
+                    f" at {self.describe(record)}" if result.taken else "",
+                    result.failure.error.__notes__[-1],
+                )
+                raise WorkerError(f"worker {number} (pid {result.pid}) failed{where}. {trace}")
+            if isinstance(result, Failure):
+                raise result.error
             return result
 
-    def _check(self) -> None:
-        if not self.close.alive:
-            raise WorkerError("the workers were closed while their results were awaited")
-        for number, (worker, report) in enumerate(zip(self.workers, self.reports, strict=True)):
-            if worker.is_alive():
-                continue
-            cause = describe_exit(worker.exitcode)
-            with contextlib.suppress(EOFError, OSError):
-                if report.poll():
-                    taken, trace = report.recv()
-                    where = f" at {self.describe((taken - 1) * len(self.workers) + number)}" if taken else ""
-                    cause = f"failed{where}:\n{trace}"
-            raise WorkerError(f"worker {number} (pid {worker.pid}) {cause}")
+
+class _Crash(NamedTuple):
+    """What a worker sends in place of a result when its `run` has raised, after taking `taken` records."""
+
+    pid: int
+    taken: int
+    failure: Failure
 
 
-def _launch(context: Any, reporter: Any, worker: Any) -> Any:
-    """What `worker.start()` calls to make its process."""
-    if context.get_start_method() != "fork":
-        return context.Process._Popen(_Spawned(worker, reporter))
-    worker.run = functools.partial(_run_guarded, worker, reporter)
+def _process_class(method: str) -> Any:
+    return multiprocessing.get_context(method).Process  # type: ignore[attr-defined]
+
+
+def _start(worker: Any, context: Any, link: tuple[Any, ...]) -> None:
+    """Start `worker` by the method of `context`, whatever its own class would choose, with `_run` around its `run`."""
+    kind = type(worker)
+    bases = (kind,) if isinstance(worker, context.Process) else (context.Process, kind)
+    members = {
+        "run": lambda self: _run(self, kind, *link),
+        # By value, so that the class may come from a script or a notebook.
+        "__reduce__": lambda self: (_spawned, (ForNewProcess((kind, vars(self))), link)),
+    }
+    worker.__class__ = type(kind.__name__, bases, members)
     try:
-        return context.Process._Popen(worker)
+        worker.start()
     finally:
-        del worker.run
+        worker.__class__ = kind
+        link = ()  # a class lives until the next collection, and must not keep the semaphore
 
 
-class _Spawned:
-    """Unpickles as the worker, guarded. Its class travels by value, so it may come from a script or a notebook."""
-
-    def __init__(self, worker: Any, reporter: Any) -> None:
-        self.worker, self.reporter, self._name = worker, reporter, worker.name
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        state = {name: value for name, value in vars(self.worker).items() if name != "_Popen"}
-        return _rebuild, (cloudpickle.dumps(type(self.worker)), state, self.reporter)
-
-
-def _rebuild(kind: bytes, state: dict[str, Any], reporter: Any) -> Any:
-    worker = object.__new__(cloudpickle.loads(kind))
-    vars(worker).update(state, run=functools.partial(_run_guarded, worker, reporter))
+def _spawned(pickled: ForNewProcess, link: tuple[Any, ...]) -> Any:
+    kind, state = pickled.get()
+    worker = object.__new__(kind)
+    vars(worker).update(state, run=functools.partial(_run, worker, kind, *link))
     return worker
 
 
-def _run_guarded(worker: Any, reporter: Any) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on
-    threading.Thread(target=end_with_parent, daemon=True).start()
-    get, taken = worker.reader_queue.get, 0
+class _RecordQueue(queue.Queue[Any]):
+    """Holds messages, and gives the records in them."""
 
-    def counted_get(*args: Any, **options: Any) -> Any:
-        nonlocal taken
-        record = get(*args, **options)
-        taken += 1
-        return record
+    taken = 0
 
-    def fail(*_: Any) -> None:
-        reporter.send((taken, traceback.format_exc()[-_TRACE_CHARACTERS:]))
-        os._exit(1)
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        message = super().get(block, timeout)
+        self.taken += 1
+        return loads(message)
 
-    worker.reader_queue.get = counted_get
-    worker.worker_queue._on_queue_feeder_error = fail  # a result that cannot be pickled would vanish
-    worker.worker_queue.cancel_join_thread()
+
+def _run(worker: Any, kind: Any, connection: socket.socket, room: Any, size: int) -> None:
+    """All that a worker process does."""
+    follow_parent()
+    channel, records, results = Channel(connection), _RecordQueue(size), queue.Queue[Any](size)
+    worker.reader_queue, worker.worker_queue = records, results
+
+    def receive() -> None:
+        while message := channel.receive():
+            records.put(message)
+
+    def send() -> None:
+        while room.acquire():
+            try:
+                channel.send(results.get())
+            except Exception as error:
+                channel.send(_Crash(os.getpid(), records.taken, Failure(error)))
+
+    start_thread(receive)
+    sender = start_thread(send)
     try:
-        type(worker).run(worker)
-    except Exception:
-        fail()
+        kind.run(worker)
+    except Exception as error:
+        results.put(_Crash(os.getpid(), records.taken, Failure(error)))
+        sender.join()  # until the parent, having heard of it, ends this process
 
 
-def _put(target: Any, value: Any, stop: threading.Event) -> bool:
+def _put(ready: Any, entry: Any, stop: threading.Event) -> None:
     while not stop.is_set():
         with contextlib.suppress(queue.Full):
-            target.put(value, timeout=POLL_SECONDS)
-            return True
-    return False
+            return ready.put(entry, timeout=POLL_SECONDS)
 
 
-def _feed(records: Iterator[Any], inputs: BalancedQueues, ready: Any, stop: threading.Event) -> None:
+def _feed(records: Iterator[Any], channels: list[Channel], ready: Any, stop: threading.Event) -> None:
     try:
-        for record in records:
-            if not _put(inputs, record, stop):
+        for record, channel in zip(records, itertools.cycle(channels)):
+            if not channel.send(record):
                 return
     except Exception as error:
-        _put(ready, (None, error), stop)
+        _put(ready, Failure(error), stop)
 
 
-def _collect(outputs: BalancedQueues, ready: Any, stop: threading.Event) -> None:
+def _collect(rooms: list[Any], channels: list[Channel], ready: Any, stop: threading.Event) -> None:
     try:
-        while _put(ready, (outputs.get(), None), stop):
-            pass
-    except (EOFError, OSError):
-        return  # a worker is gone, which the consumer finds out
+        for channel, room in itertools.cycle(zip(channels, rooms, strict=True)):
+            if stop.is_set() or not (message := channel.receive()):  # a worker is gone, which the consumer finds out
+                return
+            room.release()
+            _put(ready, loads(message), stop)
     except Exception as error:
-        _put(ready, (None, error), stop)
-
-
-def _stop(owner: int, stop: Any, workers: list[Any], queues: list[Any], reports: list[Any], threads: list[Any]) -> None:
-    if os.getpid() != owner:
-        return
-    stop.set()
-    started = [worker for worker in workers if worker.pid]
-    for worker in started:
-        worker.terminate()
-    for worker in started:
-        worker.join(0.5)
-        worker.kill()
-        worker.join()
-        worker._popen.close()  # its descriptors; the worker's own close() would make is_alive() raise
-        worker.reader_queue = worker.worker_queue = None
-    for thread in threads:
-        if thread is not threading.current_thread():
-            thread.join(1)
-    for each in queues:
-        each.close()
-        if each._thread:
-            each._thread.join(1)
-        each._reader.close()
-        each._writer.close()
-    for report in reports:
-        report.close()
+        _put(ready, Failure(error), stop)

@@ -157,7 +157,7 @@ class DataLoader(DataLoaderBase):
             seeds = range(first, first + self.num_workers)
             bounds = self.prefetch_count * self.batch_size, self.queue_depth * self.batch_size
             self._start(QueueWorkers(self._worker, seeds, records, self._where, *bounds))
-            self.workers = self._work.workers
+            self.workers = self._work.processes
         else:
             self._start(self._prefetched(list, state))
             self._items = itertools.chain.from_iterable(self._items)

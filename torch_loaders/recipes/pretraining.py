@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sequential
 
 from ..api import read_jsonl
 from ..core.errors import check_choice, check_int
-from ..distributed.exchange import RankFailure
+from ..distributed.failure import Failure
 from ..distributed.topology import active_smp
 from ..extend import node_step
 from ..io.paths import PathsLike, natural_key
@@ -71,13 +71,13 @@ def create_pretraining_dataloader(
         try:
             loader = read()
         except Exception as error:
-            smp.broadcast(RankFailure.of(error, smp.rank()), smp.PP_GROUP)
+            smp.broadcast(Failure(error, smp.rank()), smp.PP_GROUP)
             raise
         smp.broadcast(len(loader), smp.PP_GROUP)
         return loader
     steps = smp.recv_from(0, smp.RankType.PP_RANK)
-    if isinstance(steps, RankFailure):
-        raise steps.rebuild()
+    if isinstance(steps, Failure):
+        raise steps.error
     dummy = DummyDataset(steps * batch_size, data_type)
     dummy.name_files(input_paths or [], use_last_file_only)
     return DataLoader(dummy, batch_size, sampler=_DummySampler(dummy), drop_last=True, generator=torch.Generator())

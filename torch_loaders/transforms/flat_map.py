@@ -23,9 +23,14 @@ _MOST_MADE = 256
 
 
 class _Expanded(WithFunction):
+    spreadable = True
+
     def expand(self, columns: Columns, pacer: Pacer) -> Iterator[Columns]:
         """What `columns` turn into, in parts that `pacer` sizes. The rows before a failure come before it."""
         raise NotImplementedError
+
+    def transform(self, columns: Columns, epoch: int) -> Iterator[Columns]:
+        return self.expand(columns, Pacer(_MOST_MADE))
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
         inputs, outputs = Pacer(max(ROWS_AT_ONCE // self.child.traits.rows_per_item, 1)), Pacer(_MOST_MADE)
@@ -88,6 +93,7 @@ class Unbatch(FlatMap, stored_as="Unbatch"):
     step = "unbatch"
     declared = Node.declared
     reshapes = ("cut",)
+    spreadable = False
 
     def __init__(self, child: Node, rows_of: Callable[[Any], list[Any]] = batch_to_rows) -> None:
         super().__init__(child, rows_of)

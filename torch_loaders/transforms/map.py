@@ -78,6 +78,8 @@ class Map(Stage):
     runs_user_code = True
     sees_batches = True
     rows_at_once = ROWS_AT_ONCE
+    spreadable = True
+    options = ""  # further arguments, for the label
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         check_callable(f"{self.step}()", fn)
@@ -104,7 +106,7 @@ class Map(Stage):
         return Columns.of_items(results) if self.batched else Columns.from_rows(results)
 
     def label(self) -> str:
-        return f"{self.step}({name_of(self.fn)})"
+        return f"{self.step}({name_of(self.fn)}{self.options})"
 
     def traits(self, upstream: Traits) -> Traits:
         return upstream.but(known_lengths=False, user_code=True)

@@ -1,4 +1,4 @@
-"""Whether this process is one of a DataLoader's workers."""
+"""Whether this process is a worker: one of ours or of a plain DataLoader, both of which `get_worker_info` knows."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import Dataset, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
 from ..core.errors import LoaderError
@@ -31,6 +31,12 @@ def current_worker(parent_topology: Topology | None = None) -> Worker | None:
     if topology := _topology_at_fork or parent_topology:
         Topology.inherit(topology)
     return Worker(Lane(info.id, info.num_workers), info.seed - info.id)
+
+
+def become_worker(lane: Lane, seed: int) -> None:
+    """Make `get_worker_info()` answer in this process as it would in a DataLoader's worker."""
+    info = torch_worker.WorkerInfo(id=lane.number, num_workers=lane.total, seed=seed, dataset=Dataset())
+    torch_worker._worker_info = info
 
 
 def is_first_process() -> bool:

@@ -2,122 +2,92 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import time
-import weakref
-from collections.abc import Generator, Iterator
-from typing import Any
+import json
+from collections.abc import Iterator
+from typing import Any, Self
 
 from ..core.columns import Columns, Reader
 from ..core.indexed import Indexed
 from ..core.mapped import Mapped
-from ..core.node import Node, lazy
+from ..core.node import all_counters
 from ..core.ragged import Array
-from ..core.stage import Stage
-from .parallel_pieces import Done, Pace, Workers
-from .pickling import Failure
-from .pool import Pool
+from .executor import Executor
+from .parallel_step import ParallelStep, Tasks
+
+_MOST_RESUMED = 8
 
 
-class ParallelMapped(Mapped):
-    """The readers that `plan` gives out own the pool. A pass always holds one, so the pool ends with the pass."""
+class ParallelMapped(ParallelStep, Mapped):
+    starts: tuple[str, ...] = ()  # the arguments of `resumed`, as JSON: the workers hold the node as it was before
 
-    runs_child_in_workers = True
+    def run_by(self, executor: Executor) -> Self:
+        return self.replaced(tasks=Tasks(executor, functools.partial(_read, self.serial(), {}), all_counters(self)))
 
-    def __init__(self, child: Node, stage: Stage, workers: Workers) -> None:
-        super().__init__(child, stage)
-        self.workers = workers
-
-    def label(self) -> str:
-        return self.workers.shown_in(super().label())
-
-    def close(self) -> None:
-        self.workers.close()
-        super().close()
-
-    @lazy
-    def pools(self) -> weakref.WeakSet[Pool]:
-        return weakref.WeakSet()
-
-    @lazy
-    def pace(self) -> Pace:
-        return Pace()
+    def resumed(self, position: Any, epoch: int) -> Indexed:
+        node = super().resumed(position, epoch)
+        if self.tasks and node is not self:
+            return node.replaced(starts=(*self.starts, json.dumps([position, epoch])))
+        return node
 
     def plan(self, rows: Array, epoch: int) -> Reader:
-        pool = next((pool for pool in list(self.pools) if pool.usable), None)
-        if not self.workers.usable or (len(rows) < 2 and not pool):
-            return super().plan(rows, epoch)
-        if not pool:
-            serial = Mapped(self.child, self.stage)
-            self.pools.add(pool := self.workers.start(functools.partial(_take, serial), serial))
-        return _ReadAhead(pool, self.pace, rows, epoch)
+        if self.tasks and self.tasks.executor.can_run:
+            return _ReadAhead(functools.partial(_results, self.tasks, self.starts, rows, epoch))
+        return super().plan(rows, epoch)
 
 
-def _take(node: Indexed, task: tuple[Array, int]) -> Done:
-    began, (rows, epoch) = time.perf_counter(), task
-    read, good = node.plan(rows, epoch), []
+def _read(node: Indexed, known: dict[Any, Indexed], starts: Any, rows: Array, epoch: int) -> Iterator[Columns]:
+    """In a worker: the rows, or those before a bad one and then its error. `known` remembers resumed nodes."""
+    if (resumed := known.get(starts)) is None:
+        if len(known) >= _MOST_RESUMED:
+            known.clear()
+        resumed = known[starts] = functools.reduce(lambda each, at: each.resumed(*json.loads(at)), starts, node)
+    read = resumed.plan(rows, epoch)
     try:
-        return Done(read(0, len(rows)), time.perf_counter() - began)
-    except Exception as error:
-        failure = Failure(error)
-    with contextlib.suppress(Exception):
-        for row in range(len(rows) - 1):
-            good.append(read(row, row + 1))
-    return Done(Columns.concat(good), time.perf_counter() - began, failure)
+        yield read(0, len(rows))
+    except Exception:
+        yield from (read(row, row + 1) for row in range(len(rows) - 1))
+        raise
+
+
+def _results(tasks: Tasks, starts: Any, rows: Array, epoch: int, first: int) -> Iterator[Columns]:
+    def calls(start: int) -> Iterator[tuple[int, Any]]:
+        share = -(-len(rows) // tasks.executor.count)
+        while len(some := rows[start : start + min(tasks.pacer.rows, share)]):
+            start += len(some)
+            yield len(some), (starts, some, epoch)
+
+    for count, job in tasks.in_order(calls(first)):
+        yield from tasks.results(job, count)
 
 
 class _ReadAhead:
-    """A reader that expects to be asked for the next rows, and has the pool work on them already."""
+    """A reader that expects to be asked for the next rows, and has the workers make them already.
 
-    def __init__(self, pool: Pool, pace: Pace, rows: Array, epoch: int) -> None:
-        self.pool: Any = pool
-        self.pace, self.rows, self.epoch = pace, rows, epoch
-        self.next_row: int | None = None
-        self.failure: Failure | None = None
+    It keeps the rows of its last read, since those before a bad row are asked for again.
+    """
+
+    def __init__(self, results_from: Any) -> None:
+        self.results_from = results_from
+        self._restart(0)
+
+    def _restart(self, row: int) -> None:
+        self.results: Iterator[Columns] = self.results_from(row)
+        self.first, self.held = row, Columns({}, 0)
+        self.error: Exception | None = None
 
     def __call__(self, start: int, stop: int) -> Columns:
-        if self.failure is None:
+        if not self.first <= start <= self.first + len(self.held):
+            self._restart(start)
+        parts = [self.held.slice(start - self.first, len(self.held))]
+        missing = stop - start - len(parts[0])
+        while missing > 0 and not self.error:
             try:
-                return self._read(start, stop)
-            except BaseException as error:
-                if not isinstance(error, Exception) or not self.pool.usable:
-                    self.pool.close()
-                # A traceback keeps this reader, which must not keep the workers. The good rows may still be asked for.
-                self.failure, self.pool = Failure(error), None
-                self.pieces.close()
-                self.next_row, self.held = start, Columns.concat(self.parts)
-                raise
-        assert self.next_row is not None
-        if start < self.next_row or stop > self.next_row + len(self.held):
-            raise self.failure.error
-        return self.held.slice(start - self.next_row, stop - self.next_row)
-
-    def _read(self, start: int, stop: int) -> Columns:
-        self.parts: list[Columns] = []
-        if start != self.next_row:
-            self.pieces = _taken(weakref.proxy(self.pool), self.pace, self.rows, self.epoch, start)
-            self.held = Columns({}, 0)
-        missing = stop - start
-        while missing:
-            if not len(self.held):
-                self.held = next(self.pieces)
-            self.parts.append(self.held.slice(0, missing))
-            self.held = self.held.slice(len(self.parts[-1]), len(self.held))
-            missing -= len(self.parts[-1])
-        self.next_row = stop
-        return Columns.concat(self.parts)
-
-
-def _taken(pool: Any, pace: Pace, rows: Array, epoch: int, first: int) -> Generator[Columns, None, None]:
-    def tasks(start: int) -> Iterator[tuple[int, Any]]:
-        while len(some := rows[start : start + min(pace.rows, -(-len(rows) // pool.workers))]):
-            start += len(some)
-            yield len(some), (some, epoch)
-
-    for count, done in pool.in_order(tasks(first)):
-        pace.note(count, done.columns.nbytes, done.seconds)
-        if len(done.columns):
-            yield done.columns
-        if done.failure:
-            raise done.failure.error
+                parts.append(next(self.results))
+                missing -= len(parts[-1])
+            except Exception as error:
+                self.error = error
+        self.first, self.held = start, Columns.concat(parts)
+        if self.error and missing > 0:
+            raise self.error
+        return self.held.slice(0, stop - start)

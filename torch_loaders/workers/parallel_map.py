@@ -1,58 +1,72 @@
-"""`map(fn, workers=N)`: the rows go to threads or processes in pieces, and come back in order."""
+"""Giving workers to a pipe's functions: to one by `map(fn, workers=N)`, or to all by `prefetch(workers=N)`."""
 
 from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection
+from typing import Any
 
 from ..core.columns import Columns
 from ..core.errors import check_int
 from ..core.indexed import Indexed
-from ..core.mapped import MappedStream, with_stage
+from ..core.mapped import with_stage
 from ..core.node import Node
 from ..core.ragged import Array
 from ..core.stage import Stage
-from ..transforms.flat_map import Filter, FlatMap, Unbatch
-from ..transforms.map import Map
+from .executor import Executor
 from .parallel_indexed import ParallelMapped
-from .parallel_pieces import Workers
-from .parallel_stream import ParallelMappedStream, ParallelSteps
+from .parallel_step import ParallelStep
+from .parallel_stream import ParallelMappedStream
 
 
 def parallel_map(node: Node, stage: Stage, workers: int = 0, processes: bool = False) -> Node:
-    """The same rows, order and state as `with_stage(node, stage)`."""
-    if not check_int("workers", workers):
+    """The same rows, order, state and cache key as `with_stage(node, stage)`."""
+    if not (workers := check_int("workers", workers)):
         return with_stage(node, stage)
     if processes and node.traits.on_device:
         raise ValueError(
             "worker processes cannot use arrays on a device or in JAX: move this map before to_torch() or to_jax()"
         )
+    stage = stage.bind(node).replaced(options=f", workers={workers}" + (", processes=True" if processes else ""))
     kind = ParallelMapped if isinstance(node, Indexed) else ParallelMappedStream
-    return kind(node, stage.bind(node), Workers(int(workers), bool(processes)))
+    return kind(node, stage).replaced(workers=workers, processes=bool(processes))
 
 
-def with_workers(node: Node, workers: Workers) -> Node:
-    """A node with the same rows and positions, whose user functions run in `workers`; `node` itself if it has none."""
-    movable = not (workers.processes and node.traits.on_device)
-    if isinstance(node, ParallelMapped):
+def spread(node: Node, executor: Executor, resources: contextlib.ExitStack) -> Node:
+    """`node.for_pass(resources)`, in which `executor` runs all of the user's functions that have no workers yet."""
+    node = _spread(node.for_pass(resources), executor)
+    resources.callback(executor.close)
+    return node
+
+
+def _spread(node: Any, executor: Executor, taken: int = 0) -> Node:
+    """`taken` steps, from `node` up the stream, are in the executor's hands already."""
+    if taken:
+        return node.with_children(lambda child: _spread(child, executor, taken - 1))
+    if isinstance(node, ParallelStep) and (isinstance(node, Indexed) or isinstance(node.stage, _Unchanged)):
         return node
-    if isinstance(node, Indexed) and movable:
-        return ParallelMapped(node, _Unchanged(), workers) if node.traits.user_code else node
-    steps: list[Node] = []
-    below = node
-    if movable and isinstance(node, Filter | FlatMap) and not isinstance(node, Unbatch):
-        steps, below = [node], node.child
-    while movable and type(below) is MappedStream and isinstance(below.stage, Map):
-        steps, below = [below, *steps], below.child
-    if steps:
-        return ParallelSteps(with_workers(below, workers), steps, workers)
-    if node.child is None or (child := with_workers(node.child, workers)) is node.child:
-        return node
-    return node.replaced(child=child)
+    if not (executor.options and node.traits.on_device):
+        if isinstance(node, Indexed):
+            return ParallelMapped(node, _Unchanged()).run_by(executor) if node.traits.user_code else node
+        if node.spreadable:  # with the maps just before it, so that a row crosses only once
+            spans, below = 1, node.child
+            while below.spreadable and below.keeps_positions:
+                spans, below = spans + 1, below.child
+            parallel = ParallelMappedStream(_spread(node, executor, spans), _Unchanged())
+            return parallel.replaced(spans=spans).run_by(executor)
+    return node.with_children(lambda child: _spread(child, executor))
 
 
 class _Unchanged(Stage):
+    """The stage of a parallel node that only runs the steps before it."""
+
     sees_batches = True
 
     def __call__(self, columns: Columns, keys: Array | None) -> Columns:
         return columns
 
-    def label(self) -> str:
-        return "prefetch()"
+    def source_of(self, name: str) -> str:
+        return name
+
+    def column_names(self, upstream: Node) -> Collection[str] | None:
+        return upstream.column_names()

@@ -4,111 +4,101 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from ..core.columns import Columns, Origin
 from ..core.errors import RowError, UserFailure
 from ..core.mapped import MappedStream, raise_at
-from ..core.node import Node, Traits
-from ..core.pace import Pacer
-from ..core.permutation import derive, hash_rows
+from ..core.node import all_counters
 from ..core.ragged import Array
-from ..core.stage import Stage
-from ..core.stream import Chunk, Context, Position, Stream
-from .parallel_pieces import Done, Pace, Workers
-from .pickling import Failure
+from ..core.stream import Chunk, Context, Position, Stream, paced
+from ..distributed.failure import Failure
+from .executor import Executor
+from .parallel_step import ParallelStep, Tasks
 
 
-class ParallelMappedStream(MappedStream):
-    def __init__(self, child: Node, stage: Stage, workers: Workers) -> None:
-        super().__init__(child, stage)
-        self.workers = workers
+class ParallelMappedStream(ParallelStep, MappedStream):
+    """With `spans`, it stands for that many steps before it: maps, perhaps with a filter or flat map last."""
 
-    def label(self) -> str:
-        return self.workers.shown_in(super().label())
+    spans = 0
 
-    def close(self) -> None:
-        self.workers.close()
-        super().close()
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.spreadable = False
 
-    def read(self, context: Context, position: Position = None) -> Iterator[Chunk]:
-        if not self.workers.usable:
-            return super().read(context, position)
-        return ParallelSteps(self.child, [self], self.workers).read(context, position)
+    def _steps(self) -> list[Any]:
+        """The steps that the workers run, first to last."""
+        steps = [self.child if self.spans else self.serial()]
+        while len(steps) < self.spans:
+            steps.insert(0, steps[0].child)
+        return steps
 
-
-class _Upstream(Stream):
-    """Stands for a step's child in a worker, which has no use for the source."""
-
-    def __init__(self, traits: Traits) -> None:
-        self.traits = traits
-
-
-class ParallelSteps(Stream):
-    """Consecutive maps, perhaps with a filter or flat map last, run on each piece in one go."""
-
-    child: Stream
-
-    def __init__(self, child: Any, steps: list[Any], workers: Workers) -> None:
-        self.child, self.steps, self.workers, self.traits = child, steps, workers, steps[-1].traits
-        self.one_to_one = isinstance(steps[-1], MappedStream)
+    def run_by(self, executor: Executor) -> Self:
+        steps = self._steps()
+        if self.traits.tail != "mask":  # then a step asks its child for traits alone, and the source need not pickle
+            steps = [step.replaced(child=Stream().replaced(traits=step.child.traits)) for step in steps]
+        return self.replaced(tasks=Tasks(executor, functools.partial(_transform, steps), all_counters(steps[-1])))
 
     def read(self, context: Context, position: Position = None) -> Iterator[Chunk]:
-        return self.chunks(context, position) if self.one_to_one else super().read(context, position)
+        with contextlib.ExitStack() as resources:
+            node = self.for_pass(resources)  # a cache reads it without a feed
+            assert node.tasks
+            if not node.tasks.executor.can_run:
+                yield from node.serial().read(context, position)
+            elif node._steps()[-1].keeps_positions:
+                yield from node.chunks(context, position)
+            else:
+                yield from Stream.read(node, context, position)
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
-        steps = [step.replaced(child=_Upstream(step.child.traits)) for step in self.steps]
-        pace, pool = Pace(), self.workers.start(functools.partial(_run_steps, steps, context.epoch), steps[0])
-        with contextlib.closing(pool), contextlib.closing(self._pieces(context, mark, pace)) as pieces:
-            for piece, done in pool.in_order(pieces):
-                origin, columns = piece.columns.origin, done.columns
-                pace.note(len(piece.columns), max(piece.columns.nbytes, columns.nbytes), done.seconds)
-                if len(columns):
-                    rows = columns.origin.lines
-                    columns = columns.with_origin(origin.take(rows)._replace(ids=columns.origin.ids))
-                    yield piece._replace(columns=columns) if self.one_to_one else Chunk(columns, piece.position())
-                if done.failure:
-                    error = done.failure.error
-                    if done.by_user:
-                        error = UserFailure()
-                        error.__cause__ = done.failure.error
-                    raise_at(error, origin.describe(done.row), steps[done.step])
-
-    def _pieces(self, context: Context, position: Position, pace: Pace) -> Any:
-        for chunk in self.child.read(context, position):
-            start = 0
-            while start < len(chunk.columns):
-                piece = chunk.slice(start, start + pace.rows)
-                start += len(piece.columns)
-                assert piece.columns.origin, "a stream's chunks carry their origin"
-                yield piece, (piece.columns.with_origin(None), piece.columns.origin.ids)
+        steps, tasks = self._steps(), self.tasks
+        assert tasks
+        chunks: Any = paced(steps[0].child.read(context, mark), tasks.pacer)
+        calls = ((each, (each.columns.with_origin(None), each.columns.source.ids, context.epoch)) for each in chunks)
+        with contextlib.closing(chunks):  # a traceback must not keep the files open
+            for chunk, job in tasks.in_order(calls):
+                yield from _placed(steps, chunk, tasks.results(job, len(chunk.columns), chunk.columns.nbytes))
 
 
-def _run_steps(steps: list[Any], epoch: int, task: tuple[Columns, Array]) -> Done:
-    began, (columns, ids) = time.perf_counter(), task
-    # Row numbers in the piece stand for the files and lines, which stay with the sender.
-    origin = Origin(ids, *[np.arange(len(ids))] * 2)
-    fault: tuple[Any, ...] = ()
-    for number, step in enumerate(steps):
-        columns = columns.with_origin(origin.take(slice(len(columns))))
-        while len(columns):
-            try:
-                columns = _run_step(step, columns, epoch)
-                break
-            except (RowError, UserFailure) as error:
-                by_user = isinstance(error, UserFailure)
-                fault = (Failure(error.__cause__ or error if by_user else error), number, error.index, by_user)
-                columns = columns.slice(0, min(error.index, len(columns) - 1))
-    return Done(columns, time.perf_counter() - began, *fault)
+def _placed(steps: list[Any], chunk: Chunk, results: Iterator[Columns]) -> Iterator[Chunk]:
+    """What the workers made of `chunk`, with its positions, files and lines again; these also go into an error."""
+    sent, made = chunk.columns.source, 0
+    try:
+        for columns in results:
+            columns = columns.with_origin(sent.take(columns.source.lines)._replace(ids=columns.source.ids))
+            yield (
+                chunk._replace(columns=columns) if steps[-1].keeps_positions else Chunk(columns, chunk.position(), made)
+            )
+            made += len(columns)
+        return
+    except _StepFailed as failed:
+        step, row, cause, by_user = failed.args
+    error = UserFailure() if by_user else cause.error
+    if by_user:
+        error.__cause__ = cause.error
+    raise_at(error, sent.describe(row), steps[step])
 
 
-def _run_step(step: Any, columns: Columns, epoch: int) -> Columns:
-    assert columns.origin
-    if not isinstance(step, MappedStream):
-        return Columns.concat(list(step.expand(columns, Pacer(256))))
-    keys = None if step.seed is None else hash_rows(derive("row", step.seed, epoch), columns.origin.ids)
-    return step.run(columns, keys).with_origin(columns.origin)
+class _StepFailed(Exception):
+    """From a worker, which knows no files and lines: the step's number, the row, a `Failure`, whose fault it is."""
+
+    def __str__(self) -> str:
+        return "a step failed"
+
+
+def _transform(steps: list[Any], columns: Columns, ids: Array, epoch: int) -> Iterator[Columns]:
+    """In a worker. Row numbers in the task stand for the files and lines, which stay with the sender."""
+    rows = np.arange(len(ids))
+    return _through(steps, 0, columns.with_origin(Origin(ids, rows, rows)), epoch)
+
+
+def _through(steps: list[Any], step: int, columns: Columns, epoch: int) -> Iterator[Columns]:
+    try:
+        for part in steps[step].transform(columns, epoch):
+            yield from _through(steps, step + 1, part, epoch) if step + 1 < len(steps) else [part]
+    except (RowError, UserFailure) as error:
+        by_user = isinstance(error, UserFailure)
+        raise _StepFailed(step, error.index, Failure(error.__cause__ or error if by_user else error), by_user) from None

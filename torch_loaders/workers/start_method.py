@@ -12,6 +12,11 @@ from typing import Any
 from .imports import wait_for_imports
 
 
+def can_start_processes() -> bool:
+    """A worker process cannot, and does the work itself."""
+    return not multiprocessing.current_process().daemon
+
+
 def jax_has_started() -> bool:
     bridge, distributed = sys.modules.get("jax._src.xla_bridge"), sys.modules.get("jax._src.distributed")
     if getattr(getattr(distributed, "global_state", None), "client", None) is not None:

@@ -12,7 +12,7 @@ from ..errors import StateError
 from ..node import Node
 from ..permutation import derive
 from ..stream import Lane
-from .feed import Feed, Start
+from .feed import Feed, Start, started
 from .progress import Progress, read_state, rows_remain
 from .shared_position import SharedPosition, spawning
 
@@ -139,9 +139,9 @@ class Cursor:
         self.displaced_epoch = self.epoch
         self._move(start.epoch, start)
 
-    def state(self, node: Node, steps: int | None, worker: Worker | None) -> dict[str, Any]:
-        self._hear_from_workers(node)
-        progress = self.latest[0] = self.latest[0] or Progress(node, self.start, worker.lane if worker else Lane())
+    def state(self, feed: Feed, steps: int | None, worker: Worker | None) -> dict[str, Any]:
+        self._hear_from_workers(feed.node)
+        progress = self.latest[0] or Progress(feed.node, self.start, worker.lane if worker else Lane(), feed.lanes())
         if progress.in_workers and steps is None:
             raise StateError(
                 "this pipe ran in a DataLoader's workers, so it cannot know how many items you received: pass "
@@ -192,7 +192,7 @@ class Cursor:
             self.epoch, self.loaded = self.displaced_epoch, None
         if progress.total == 0:
             on_last()
-        return progress.track(items, on_last, on_end, self.latest)
+        return started(progress.track(items, on_last, on_end, self.latest))
 
     def _undo_spent_state(self) -> None:
         """torchdata loads a state only at iter(), after the user's set_epoch, and throws that iterator away unread
@@ -218,7 +218,7 @@ _cursors: weakref.WeakValueDictionary[int, Cursor] = weakref.WeakValueDictionary
 
 
 def share_all(counted: Cursor | None) -> None:
-    """Before a DataLoader starts workers. Its dataset may wrap any pipe, so all are made ready."""
+    """Before a plain DataLoader starts workers. Its dataset may wrap any pipe, so all are made ready."""
     for reference in _cursors.valuerefs():
         if cursor := reference():
             cursor.share()

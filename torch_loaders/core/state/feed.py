@@ -41,7 +41,7 @@ class Feed(Recipe):
     def open(self, start: Start, lane: Lane) -> Items:
         """The items of `lane`. Taking one from each lane in turn gives the pass."""
         if isinstance(self.node, Indexed):
-            return _indexed_items(self.node.resumed(start.position, start.epoch), start.epoch, lane)
+            return _indexed_items(self.node, start, lane)
         assert isinstance(self.node, Stream)
         lanes, first = stream_lanes(start.position, lane.total)
         number = (lane.number + first) % lane.total
@@ -117,19 +117,28 @@ def _workers(lanes: int) -> str:
     return f"num_workers={lanes}" if lanes > 1 else "num_workers=0 or 1"
 
 
-def _indexed_items(node: Indexed, epoch: int, lane: Lane) -> Items:
-    for columns in node.scan(range(lane.number, node.length, lane.total), epoch):
-        yield from zip(columns.each(), repeat(None))
+def _indexed_items(node: Indexed, start: Start, lane: Lane) -> Items:
+    with contextlib.ExitStack() as resources:
+        node = node.for_pass(resources).resumed(start.position, start.epoch)
+        for columns in node.scan(range(lane.number, node.length, lane.total), start.epoch):
+            yield from zip(columns.each(), repeat(None))
 
 
 def _stream_items(node: Stream, context: Context, lanes: list[Any] | None) -> Items:
     if lanes is None:
         return
     number = context.lane.number
-    for columns, mark, skip, stride in node.read(context, lanes[number]):
-        for item in columns.rows():
-            skip += stride
-            yield item, (number, mark, skip)
+    with contextlib.ExitStack() as resources:
+        for columns, mark, skip, stride in node.for_pass(resources).read(context, lanes[number]):
+            for item in columns.rows():
+                skip += stride
+                yield item, (number, mark, skip)
+
+
+def started(generator: Generator[Any, None, None]) -> Generator[Any, None, None]:
+    """`generator` after its first, empty `yield`. Closing one that has not started would run none of its clean-up."""
+    next(generator)
+    return generator
 
 
 def in_turn(sources: list[Items]) -> Items:

@@ -14,7 +14,7 @@ from ..indexed import Indexed
 from ..node import Node, lazy
 from ..permutation import ORDER_VERSION
 from ..stream import Lane
-from .feed import Feed, Items, Start, in_turn, stream_lanes
+from .feed import Feed, Items, Start, in_turn, started, stream_lanes
 
 STATE_FORMAT = 1
 
@@ -45,9 +45,13 @@ class Progress:
     def track(
         self, items: Items, on_last: Callable[[], None], on_end: Callable[[], None], latest: list[Any]
     ) -> Generator[Any, None, None]:
-        """Hand over the items, counting each as it leaves. `latest[0]` is kept at the pass that delivered last."""
-        self.asked = self.running = True
+        """Hand over the items, counting each as it leaves. `latest[0]` is kept at the pass that delivered last.
+
+        The caller passes the result to `started`.
+        """
         try:
+            yield None
+            self.asked = self.running = True
             total = self.total
             # A loaded state is used up by the last item, which a stream knows only by looking past it.
             for item, receipt in _noting_last(items, on_last) if total is None and self.start.position else items:
@@ -162,7 +166,7 @@ def _replayed(node: Node, start: Start) -> Start:
     """A stream's state from `steps=` holds a count of items, which only reading them turns into a position."""
     items, lanes = _all_lanes(node, start)
     progress = Progress(node, start, Lane(), lanes)
-    with contextlib.closing(progress.track(items, lambda: None, lambda: None, [None])) as replay:
+    with contextlib.closing(started(progress.track(items, lambda: None, lambda: None, [None]))) as replay:
         for _ in islice(replay, start.position["replay"]):
             pass
     return Start(start.epoch, progress.position())
