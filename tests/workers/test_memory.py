@@ -5,6 +5,7 @@ import errno
 import mmap
 import multiprocessing.synchronize
 import os
+import threading
 import time
 from itertools import islice
 
@@ -120,7 +121,9 @@ def test_a_flat_map_in_workers_is_not_drained(processes):
     made = np.frombuffer(mmap.mmap(-1, 8 * 20), np.int64)
 
     def samples(shard):
+        thread = threading.get_ident()
         for number in range(10_000):
+            assert threading.get_ident() == thread  # as a database's cursor demands
             made[shard] += 1
             yield {"shard": shard, "number": number, "jpg": bytes(50_000)}
 

@@ -6,8 +6,10 @@ import sys
 
 import pytest
 
+import torch_loaders as tl
 from tests.support import ids
 from tests.workers.watching import source
+from torch_loaders.recipes import features
 
 AFTER_JAX = """
 import dataclasses, os, warnings
@@ -74,3 +76,36 @@ def test_lambdas_epochs_and_states_reach_spawned_persistent_workers(tmp_path):
         expected = ids(pipe)
         loader.load_state_dict(loader.state_dict(steps=4))
         assert ids(loader) == expected[40:]
+
+
+def test_a_spawned_worker_runs_a_parallel_map_inside_a_resumed_one(tmp_path):
+    def build(workers):
+        rows = source("indexed", tmp_path).shuffle().map(lambda row: row, workers=workers)
+        return rows.map(lambda row: row, workers=workers, processes=True).batch(10)
+
+    expected, pipe = ids(serial := build(0)), build(1)
+    pipe.load_state_dict(serial.state_dict(steps=4))
+    method = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("spawn", force=True)
+    try:
+        assert ids(pipe) == expected[40:]
+    finally:
+        multiprocessing.set_start_method(method, force=True)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_users_own_process_starts_by_the_method_of_its_class(method, tmp_path):
+    class Worker(multiprocessing.get_context(method).Process):
+        def run(self):
+            while True:  # two at a time
+                for record in [self.reader_queue.get(), self.reader_queue.get()]:
+                    self.worker_queue.put(
+                        {"id": [record["id"]], "pid": [self.pid], "forked": ["pytest" in sys.modules]}
+                    )
+
+    tl.write_records(tmp_path, [{"id": number} for number in range(6)])
+    with features.DataLoader(tmp_path, Worker, batch_size=4, num_workers=1, shuffle=False) as loader:
+        (batch,), (worker,) = next(loader), loader.workers
+        assert (batch["id"], batch["pid"], type(worker)) == ([0, 1, 2, 3], [worker.pid] * 4, Worker)
+        assert batch["forked"][0] == (method == "fork")
+    assert not worker.is_alive()

@@ -94,10 +94,8 @@ class QueueWorkers(ProcessGroup):
             if isinstance(result, _Crash):
                 number = [worker.pid for worker in self.processes].index(result.pid)
                 record = (result.taken - 1) * len(self.processes) + number
-                where, trace = (
-                    f" at {self.describe(record)}" if result.taken else "",
-                    result.failure.error.__notes__[-1],
-                )
+                where = f" at {self.describe(record)}" if result.taken else ""
+                trace = result.failure.error.__notes__[-1]
                 raise WorkerError(f"worker {number} (pid {result.pid}) failed{where}. {trace}")
             if isinstance(result, Failure):
                 raise result.error

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import queue
 import threading
-from collections import deque
 from collections.abc import Generator, Sequence
 from time import perf_counter
 from typing import Any
 
 from ..core.counts import Counts
 from ..core.errors import WorkerError
-from .messages import Function, Limit, Reply, Request
+from .messages import Function, Inbox, Limit, Reply, Request
 from .processes import Processes, ProcessOptions
 from .start_method import can_start_processes
 from .threads import POLL_SECONDS, Threads, check_wanted
 
-Inbox = queue.SimpleQueue[Reply]
+_SET_BY_ADD = ("functions", "counters", "pinned")
 
 
 class Executor:
@@ -34,55 +32,45 @@ class Executor:
         self.counters: list[Counts] = []
         self.workers: Threads | Processes | None = None
         self.closed = False
+        self.pinned = False  # whether some function's jobs must stay in the thread in which they began
         self.waited = 0.0  # seconds spent waiting for replies
         self.lock, self.job_numbers = threading.Lock(), itertools.count()
-        # For each worker: where the replies that it owes will go, and the jobs that it may forget.
-        self.owed: list[deque[Inbox]] = [deque() for _ in range(count)]
-        self.dropped: list[list[int]] = [[] for _ in range(count)]
+        self.dropped: list[list[int]] = [[] for _ in range(count)]  # for each worker, the jobs that it may forget
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Executor, (self.count, self.options), {"functions": self.functions, "counters": self.counters}
+        return Executor, (self.count, self.options), {name: vars(self)[name] for name in _SET_BY_ADD}
 
     @property
     def can_run(self) -> bool:
         return self.options is None or can_start_processes()
 
-    def add(self, function: Function, counters: Sequence[Counts] = ()) -> int:
-        """The number by which to call `function`. What it adds to `counters` in a worker process is added here too."""
+    def add(self, function: Function, counters: Sequence[Counts] = (), pinned: bool = True) -> int:
+        """The number by which to call `function`. What it adds to `counters` in a worker process is added here too.
+
+        Unless it is `pinned`, any free thread may go on with a job of it, which must then be only one reply ahead.
+        """
         self.functions.append(function)
+        self.pinned |= pinned
         self.counters += [new for new in counters if not any(new is known for known in self.counters)]
         return len(self.functions) - 1
 
     def submit(self, function: int, arguments: Any, limit: Limit, ahead: int = 1, worker: int | None = None) -> Job:
-        """Begin a call in `worker`, by default the least busy one. It stays `ahead` replies ahead of its reader."""
-        if worker is None:
-            worker = min(range(self.count), key=lambda number: len(self.owed[number]))
-        job = Job(self, worker, limit)
-        self.ask(job, (function, arguments))
-        for _ in range(ahead - 1):
-            self.ask(job)
-        return job
-
-    def ask(self, job: Job, call: tuple[int, Any] | None = None) -> None:
-        """Request one more reply for `job`."""
+        """Begin a call in `worker`, or in any. It stays `ahead` replies ahead of its reader."""
         with self.lock:
-            self.workers = self.workers or self._start()
-            owed, dropped = self.owed[job.worker], self.dropped[job.worker]
-            request = Request(job.number, job.limit, call, [dropped.pop() for _ in range(len(dropped))])
-            owed.append(job.inbox)
-            try:
-                self.workers.send(job.worker, request)
-            except Exception as error:
-                owed.pop()
-                error.add_note("Rows that go to a worker process must be picklable; threads have no such need.")
-                raise
+            workers = self.workers = self.workers or self._start()
+            number = next(self.job_numbers)
+            worker = workers.choose(number) if worker is None else worker
+            dropped = [self.dropped[worker].pop() for _ in range(len(self.dropped[worker]))]
+        job = Job(self, workers, worker, Request(number, limit))
+        for request in (Request(number, limit, (function, arguments), dropped), *[job.request] * (ahead - 1)):
+            workers.send(worker, request, job.inbox)
+        return job
 
     def _start(self) -> Threads | Processes:
         self._check()
-        deliver = functools.partial(_deliver, self.owed)  # not a method: the workers must not keep this object alive
         if self.options is None:
-            return Threads(self.count, self.functions, deliver)
-        return Processes(self.count, self.functions, self.counters, deliver, self.options)
+            return Threads(self.count, self.functions, self.pinned)
+        return Processes(self.count, self.functions, self.counters, self.options)
 
     def wait(self, job: Job) -> Reply:
         """The next reply for `job`."""
@@ -116,29 +104,24 @@ class Executor:
             self.workers.close()
 
 
-def _deliver(owed: list[deque[Inbox]], worker: int, reply: Reply) -> None:
-    owed[worker].popleft().put(reply)
-
-
 class Job:
     """One call in one worker. Iterating gives its values, in a list for each reply, and then raises its error."""
 
-    def __init__(self, executor: Executor, worker: int, limit: Limit) -> None:
-        self.executor, self.worker, self.number = executor, worker, next(executor.job_numbers)
-        self.limit = limit  # the reader may change it as it goes
-        self.inbox = Inbox()
+    def __init__(self, executor: Executor, workers: Threads | Processes, worker: int, request: Request) -> None:
+        self.executor, self.workers, self.worker, self.inbox = executor, workers, worker, Inbox()
+        self.request = request  # for each further reply; the reader may change its limit
         self.seconds = 0.0  # that the worker took
 
     def __iter__(self) -> Generator[list[Any], None, None]:
         last = False
         while not last:
-            values, last, failure, seconds = self.executor.wait(self)
+            values, last, failure, seconds = self.executor.wait(self) if self.inbox.empty() else self.inbox.get()
             self.seconds += seconds
             if not last:
-                self.executor.ask(self)
+                self.workers.send(self.worker, self.request, self.inbox)
             yield values
             if failure:
                 raise failure.error
 
     def __del__(self) -> None:
-        self.executor.dropped[self.worker].append(self.number)
+        self.executor.dropped[self.worker].append(self.request.job)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import queue
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -26,8 +27,8 @@ class Request(NamedTuple):
 
     job: int
     limit: Limit
-    call: tuple[int, tuple[Any, ...]] | None  # in a job's first request: the function's number, and its arguments
-    dropped: list[int]  # jobs that nobody reads any more
+    call: tuple[int, tuple[Any, ...]] | None = None  # at first: the function's number, and its arguments
+    dropped: Sequence[int] = ()  # jobs that nobody reads any more
 
 
 class Reply(NamedTuple):
@@ -37,8 +38,11 @@ class Reply(NamedTuple):
     seconds: float = 0.0
 
 
+Inbox = queue.SimpleQueue[Reply]
+
+
 class Responder:
-    """Lives in one worker, where it keeps each unfinished job paused between requests."""
+    """Lives in a worker, where it keeps each unfinished job paused between requests."""
 
     def __init__(self, functions: Sequence[Function]) -> None:
         self.functions = functions

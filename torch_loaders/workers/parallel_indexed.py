@@ -22,7 +22,8 @@ class ParallelMapped(ParallelStep, Mapped):
     starts: tuple[str, ...] = ()  # the arguments of `resumed`, as JSON: the workers hold the node as it was before
 
     def run_by(self, executor: Executor) -> Self:
-        return self.replaced(tasks=Tasks(executor, functools.partial(_read, self.serial(), {}), all_counters(self)))
+        read = functools.partial(_read, self.serial(), {})
+        return self.replaced(tasks=Tasks(executor, read, all_counters(self), pinned=False))
 
     def resumed(self, position: Any, epoch: int) -> Indexed:
         node = super().resumed(position, epoch)

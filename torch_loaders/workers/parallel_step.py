@@ -27,8 +27,8 @@ _TO_THE_END = Limit(values=2)  # most tasks give one value, and their one reply 
 class Tasks:
     """Calls of one function, each on a few rows, in the workers of one pass. `pacer` says how many rows to give it."""
 
-    def __init__(self, executor: Executor, function: Function, counters: Sequence[Counts] = ()) -> None:
-        self.executor, self.number = executor, executor.add(functools.partial(_joined, function), counters)
+    def __init__(self, executor: Executor, function: Function, counters: Sequence[Counts], pinned: bool) -> None:
+        self.executor, self.number = executor, executor.add(functools.partial(_joined, function), counters, pinned)
         self.pacer = Pacer(_TASK_ROWS, _TASK_SECONDS, growth=4)
 
     def in_order(self, calls: Iterable[tuple[T, Any]]) -> Iterator[tuple[T, Job]]:
@@ -53,6 +53,7 @@ class Tasks:
         for parts in job:
             made += sum(part.nbytes for part in parts)
             yield from parts
+        self.pacer.rows = rows  # grow from this task, not from later ones that have proved nothing yet
         self.pacer.note(rows, max(nbytes, made), job.seconds)
 
 

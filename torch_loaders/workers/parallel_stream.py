@@ -40,7 +40,9 @@ class ParallelMappedStream(ParallelStep, MappedStream):
         steps = self._steps()
         if self.traits.tail != "mask":  # then a step asks its child for traits alone, and the source need not pickle
             steps = [step.replaced(child=Stream().replaced(traits=step.child.traits)) for step in steps]
-        return self.replaced(tasks=Tasks(executor, functools.partial(_transform, steps), all_counters(steps[-1])))
+        pinned = not steps[-1].keeps_positions  # a flat map's generator may hold what belongs to one thread
+        tasks = Tasks(executor, functools.partial(_transform, steps), all_counters(steps[-1]), pinned)
+        return self.replaced(tasks=tasks)
 
     def read(self, context: Context, position: Position = None) -> Iterator[Chunk]:
         with contextlib.ExitStack() as resources:

@@ -13,7 +13,7 @@ from ..core.pace import Pacer
 from ..core.state.feed import Feed, Items, Start, in_turn, started, stream_lanes
 from ..core.stream import Lane
 from .executor import Executor, Job
-from .messages import Limit
+from .messages import Limit, Request
 from .parallel_map import spread
 from .processes import ProcessOptions
 from .start_method import can_start_processes
@@ -44,7 +44,7 @@ class _Prefetched(Feed):
 
     def begin(self, executor: Executor, calls: list[Any]) -> list[Job]:
         """Call the executor's one function in each worker. Together they stay `depth` items ahead."""
-        ahead = -(-self.depth // (len(calls) if executor.options is None else self.workers))
+        ahead = -(-self.depth // len(calls))
         return [executor.submit(0, arguments, Limit(), ahead, worker) for worker, arguments in enumerate(calls)]
 
     def in_threads(self, node: Node, start: Start, lanes: list[Lane], resources: contextlib.ExitStack) -> Items:
@@ -147,7 +147,7 @@ def _in_groups(job: Job) -> Items:
         while pairs:  # keeps no item that it has handed over
             yield pairs.pop()
         pacer.note(count, 0, (perf_counter() - executor.waited - began) / executor.count)
-        job.limit = Limit(pacer.rows, _GROUP.nbytes, _GROUP.seconds)
+        job.request = Request(job.request.job, Limit(pacer.rows, _GROUP.nbytes, _GROUP.seconds))
 
 
 class _Opened(Feed):

@@ -11,6 +11,7 @@ import queue
 import random
 import socket
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ from ..distributed.pickling import ForNewProcess, loads
 from ..distributed.topology import Topology
 from .channel import Channel
 from .info import become_worker, current_worker, topology_for_workers
-from .messages import Function, Reply, Request, Responder
+from .messages import Function, Inbox, Reply, Request, Responder
 from .process_group import ProcessGroup, follow_parent
 from .threads import start_thread
 
@@ -43,12 +44,14 @@ class ProcessOptions(NamedTuple):
 
 
 class Processes(ProcessGroup):
-    """Each process answers its requests in order. A thread for each receives, and calls `deliver(worker, reply)`."""
+    """Each process answers its requests in order. Here, a thread for each receives the replies."""
 
     def __init__(
-        self, count: int, functions: Sequence[Function], counters: list[Counts], deliver: Any, options: ProcessOptions
+        self, count: int, functions: Sequence[Function], counters: list[Counts], options: ProcessOptions
     ) -> None:
         super().__init__()
+        self.owed: list[deque[Inbox]] = [deque() for _ in range(count)]  # where each worker's next replies go
+        self.sending = threading.Lock()
         topology, work = topology_for_workers(), ForNewProcess((functions, counters, options.worker_init_fn))
         seed = _base_seed(options.generator, topology)
         with self.starting(options.multiprocessing_context) as context:
@@ -57,11 +60,21 @@ class Processes(ProcessGroup):
                     arguments = (far_end, work, Lane(worker, count), seed, topology)
                     (process := context.Process(target=_work, args=arguments, daemon=True)).start()
                     self.processes.append(process)
-            for worker, channel in enumerate(self.channels):
-                self.threads.append(start_thread(_receive_replies, channel, worker, counters, deliver))
+            for channel, owed in zip(self.channels, self.owed, strict=True):
+                self.threads.append(start_thread(_receive_replies, channel, owed, counters))
 
-    def send(self, worker: int, request: Request) -> None:
-        self.channels[worker].send(request)
+    def choose(self, job: int) -> int:
+        return min(range(len(self.owed)), key=lambda worker: len(self.owed[worker]))
+
+    def send(self, worker: int, request: Request, inbox: Inbox) -> None:
+        with self.sending:
+            self.owed[worker].append(inbox)
+            try:
+                self.channels[worker].send(request)
+            except Exception as error:
+                self.owed[worker].pop()
+                error.add_note("Rows that go to a worker process must be picklable; threads have no such need.")
+                raise
 
     def fault(self) -> str | None:
         for process, thread in zip(self.processes, self.threads, strict=False):
@@ -79,7 +92,7 @@ def _base_seed(generator: torch.Generator | None, topology: Topology | None) -> 
     return int(torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator))
 
 
-def _receive_replies(channel: Channel, worker: int, counters: list[Counts], deliver: Any) -> None:
+def _receive_replies(channel: Channel, owed: deque[Inbox], counters: list[Counts]) -> None:
     while message := channel.receive():
         try:
             reply, counted = loads(message)
@@ -88,7 +101,7 @@ def _receive_replies(channel: Channel, worker: int, counters: list[Counts], deli
             reply, counted = Reply([], failure=Failure(error)), []
         for index, entry in counted:
             counters[index].add(*entry)
-        deliver(worker, reply)
+        owed.popleft().put(reply)
         del message, reply
 
 

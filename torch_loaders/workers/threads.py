@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .messages import Function, Reply, Request, Responder
+from .messages import Function, Inbox, Request, Responder
 
 POLL_SECONDS = 0.1  # how often a wait looks whether it is still of use
 _IDLE_SECONDS, _PAUSE_SECONDS = 0.004, 0.0003
@@ -44,37 +44,42 @@ def join_threads(threads: Sequence[threading.Thread], seconds: float = 3) -> Non
 
 
 class Threads:
-    """Each thread answers its requests in order, by calling `deliver(worker, reply)`."""
+    """If `pinned`, each thread answers its own requests, in order. Else the first free one takes the next request."""
 
-    def __init__(self, count: int, functions: Sequence[Function], deliver: Callable[[int, Reply], None]) -> None:
-        self.requests: list[queue.SimpleQueue[Request | None]] = [queue.SimpleQueue() for _ in range(count)]
+    def __init__(self, count: int, functions: Sequence[Function], pinned: bool) -> None:
+        inputs = [(queue.SimpleQueue[Any](), Responder(functions)) for _ in range(count)]
+        inputs = inputs if pinned else inputs[:1] * count
+        self.requests = [requests for requests, _ in inputs]
         self.threads: list[threading.Thread] = []
         stop = threading.Event()
         # Also called at exit, where a thread that is still inside torch or Arrow can abort the process.
         self.close = weakref.finalize(self, _end, self.threads, self.requests, stop)
         device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-        for worker, requests in enumerate(self.requests):
-            self.threads.append(start_thread(_work, worker, Responder(functions), requests, deliver, stop, device))
+        for requests, respond in inputs:
+            self.threads.append(start_thread(_work, requests, respond, stop, device))
 
-    def send(self, worker: int, request: Request) -> None:
-        self.requests[worker].put(request)
+    def choose(self, job: int) -> int:
+        return job % len(self.threads)
+
+    def send(self, worker: int, request: Request, inbox: Inbox) -> None:
+        self.requests[worker].put((request, inbox))
 
     def fault(self) -> str | None:
         return None if self.threads[0].is_alive() else "the worker threads are gone: a pass does not survive a fork"
 
 
-def _work(worker: int, respond: Responder, requests: Any, deliver: Any, stop: threading.Event, device: Any) -> None:
+def _work(requests: Any, respond: Responder, stop: threading.Event, device: Any) -> None:
     _this_thread.stop = stop
     if device is not None:  # so that "cuda" means what it means to the consumer
         torch.cuda.set_device(device)
     idle_since = time.perf_counter()
-    while request := requests.get():
+    while entry := requests.get():
         if time.perf_counter() - idle_since > _IDLE_SECONDS:
             time.sleep(_PAUSE_SECONDS)  # a slow consumer that has just asked needs the GIL a moment, to begin its step
-        reply = stop.is_set() or respond(request)
+        reply = stop.is_set() or respond(entry[0])
         if not stop.is_set():  # else nobody will take it, and an error would keep the frames of its pass alive
-            deliver(worker, reply)
-        del reply
+            entry[1].put(reply)
+        del entry, reply
         idle_since = time.perf_counter()
     respond.jobs.clear()  # which closes them
 
