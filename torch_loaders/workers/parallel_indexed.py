@@ -18,7 +18,8 @@ from .parallel_step import ParallelStep, Tasks
 _MOST_RESUMED = 8
 
 
-class ParallelMapped(ParallelStep, Mapped):
+class ParallelMapped(ParallelStep, Mapped, stored_as=Mapped.stored_as):
+    runs_child_in_workers = True
     starts: tuple[str, ...] = ()  # the arguments of `resumed`, as JSON: the workers hold the node as it was before
 
     def run_by(self, executor: Executor) -> Self:

@@ -20,7 +20,7 @@ from .executor import Executor
 from .parallel_step import ParallelStep, Tasks
 
 
-class ParallelMappedStream(ParallelStep, MappedStream):
+class ParallelMappedStream(ParallelStep, MappedStream, stored_as=MappedStream.stored_as):
     """With `spans`, it stands for that many steps before it: maps, perhaps with a filter or flat map last."""
 
     spans = 0
