@@ -33,9 +33,6 @@ BASE_KINDS = {"Node", "Indexed", "Routed", "Stream", "Stage", "Feed"}
 KNOWN_STEPS = {
     # A plain map() after to_jax() must run after the transfer, so that step takes the function out of it.
     "frameworks/jax/feed.py": {"Mapped", "MappedStream", "Map"},
-    # These choose the steps that prefetch() moves into its workers.
-    "workers/parallel_map.py": {"Filter", "FlatMap", "Map", "MappedStream", "Unbatch"},
-    "workers/parallel_stream.py": {"MappedStream"},
 }
 
 PICKLERS = {"pickle", "_pickle", "cloudpickle", "dill", "joblib", "marshal", "shelve"}
