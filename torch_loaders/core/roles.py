@@ -78,8 +78,11 @@ class Roles(Recipe):
             aligned = [head for head in heads if found[name].runs_beside(found[head])]
             if name == "labels" and aligned and _are_targets(values, aligned[0]):
                 aligned = []
-            if named.group in heads or aligned:
-                roles[name] = Role(named.kind, named.group if named.group in heads else aligned[0])
+            owner = named.group if named.group in heads else named.group.removesuffix(f"_{TOKENS}")
+            if name == "decoder_attention_mask" and owner not in heads and "labels" in found:
+                roles[name] = Role(named.kind, "labels")
+            elif owner in heads or aligned:
+                roles[name] = Role(named.kind, owner if owner in heads else aligned[0])
             elif named.kind == "labels" and found[name].integers:  # of one length, they may be several classes
                 roles[name] = Role("targets" if name == "labels" and found[name].varies else "labels", name)
             else:

@@ -256,3 +256,9 @@ def test_bucket_keeps_every_group_of_tokens_within_the_budget(pipe_of):
     state["pipe"][-1] = "bucket(4)"  # as the first release wrote it, for one batch of both rows
     with pytest.raises(tl.StateError, match="rejected_input_ids"):
         pipe.load_state_dict(state)
+
+
+def test_crop_leaves_the_mask_of_padded_targets_with_them(pipe_of):
+    rows = pipe_of([{"input_ids": [7, 7, 7], "labels": [1, 2]}, {"input_ids": [7], "labels": [3, 4, 5]}])
+    for padded in (rows.pad(4), rows.pad(4).map(dict)):
+        assert [row["decoder_attention_mask"] for row in items(padded.crop(2))] == [[1, 1, 0, 0], [1, 1, 1, 0]]
