@@ -262,3 +262,27 @@ def test_crop_leaves_the_mask_of_padded_targets_with_them(pipe_of):
     rows = pipe_of([{"input_ids": [7, 7, 7], "labels": [1, 2]}, {"input_ids": [7], "labels": [3, 4, 5]}])
     for padded in (rows.pad(4), rows.pad(4).map(dict)):
         assert [row["decoder_attention_mask"] for row in items(padded.crop(2))] == [[1, 1, 0, 0], [1, 1, 1, 0]]
+
+
+def test_pack_masks_each_group_by_its_own_padding(pipe_of):
+    row = {"chosen_input_ids": [1, 2], "rejected_input_ids": [3, 4, 5], "rejected_loss_mask": [1, 1, 1]}
+    (packed,) = items(pipe_of([row]).with_labels().pad(4).pack(4, boundaries=True))
+    assert (packed["chosen_labels"], packed["rejected_labels"]) == ([X, 2, X, X], [X, 4, 5, X])
+    assert packed["rejected_loss_mask"] == [1, 1, 1, 0]
+
+
+def test_pad_finds_padding_by_any_mask_or_by_segments(pipe_of):
+    (row,) = items(pipe_of([{"chosen_input_ids": [1, 0], "attention_mask": [1, 0]}]).pad(3))
+    assert row["chosen_attention_mask"] == [1, 0, 0]
+    packed = {"input_ids": [1, 9], "labels": [1, 9], "position_ids": [0, 0], "segment_ids": [1, 0]}
+    assert items(tl.from_iterable([packed]).pad(3))[0]["labels"] == [1, X, X]
+
+
+def test_unsigned_labels_are_widened_in_every_row_that_might_be_padded(pipe_of):
+    rows = pipe_of([dict.fromkeys(("input_ids", "labels"), np.array([1, 2, 3], np.uint16))])
+    assert items(rows.pad(4))[0]["labels"] == [1, 2, 3, X]
+    packed = rows.cache().pack(2, drop_last=False)
+    assert [(packed[at]["labels"].dtype, plain(packed[at]["labels"])) for at in (0, 1)] == [
+        (np.int64, [1, 2]),
+        (np.int64, [3, X]),
+    ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from ...core.columns import ITEM, Columns
 from ...core.errors import RowError
 from ...core.node import Node, lazy
 from ...core.ragged import Array, Ragged
-from ...core.role import OTHER, TOKENS, Role, by_name
+from ...core.role import OTHER, TOKENS, Role, by_name, ragged_beside
 from ...core.roles import Roles, is_integer_list
 from ...core.stage import Stage
 
@@ -41,6 +42,13 @@ class Group(NamedTuple):
 
     def named(self, *kinds: str) -> list[str]:
         return [name for name, role in self.roles.items() if role.kind in kinds and name != self.head]
+
+    def padding(self, columns: Columns) -> Array | None:
+        """Which of its tokens are padding, if it has a mask or segments to say so."""
+        names = [name for name in self.named("attention_mask") if name.removeprefix(self.prefix) == "attention_mask"]
+        found = ragged_beside(columns, [self.head, *names, *["segment_ids"] * has_boundaries(self.roles)])
+        zeros = [mask.values == 0 for mask in list(found.values())[1:] if mask.values.ndim == 1]
+        return functools.reduce(np.logical_or, zeros) if zeros else None
 
 
 class Grouping(Roles):

@@ -115,14 +115,8 @@ def _labelled(columns: Columns, group: Group, name: str) -> Columns:
     given = name in columns and not is_null(columns, name)
     if given and (name not in group.roles or name == group.head):
         raise RowError(f"with_labels() would overwrite {name!r}, which are no labels of {group.head!r}: {_REMEDY}")
-    masks = [
-        mask for mask in group.named("attention_mask") if mask in ("attention_mask", f"{group.prefix}attention_mask")
-    ]
-    masks += group.named("loss_mask")
-    if has_boundaries(group.roles):  # position 0 marks a segment's start, and segment 0 the padding
-        masks += ["position_ids", "segment_ids"]
-    found = ragged_beside(columns, [group.head, *masks, *[name] * given])
-    ignored = None
+    masks = group.named("loss_mask") + ["position_ids"] * has_boundaries(group.roles)  # 0 at a segment's start
+    found, ignored = ragged_beside(columns, [group.head, *masks, *[name] * given]), group.padding(columns)
     for mask in masks:
         ignored = found[mask].values == 0 if ignored is None else ignored | (found[mask].values == 0)
     return with_value(columns, name, name if given else group.head, ignored)

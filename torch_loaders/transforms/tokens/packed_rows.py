@@ -17,9 +17,9 @@ from ...core.mapped import describe_row, raise_at
 from ...core.node import Node, lazy
 from ...core.permutation import hash_rows
 from ...core.ragged import Array, Ragged, offsets_of
-from ...core.role import IGNORED, OTHER, SUPERVISION, Role, check_none_left_out, ragged_beside
+from ...core.role import IGNORED, SUPERVISION, Role, check_none_left_out, ragged_beside
 from ...core.tape import Pieces
-from .groups import Grouping, has_boundaries, is_null
+from .groups import Group, Grouping, has_boundaries, is_null
 from .pad import INT64, Padding, padded, with_value
 
 _LONG_PIECE = 200  # from this mean length on, copying a slice for each piece is quicker
@@ -78,18 +78,24 @@ class Packed(Node):
         if "labels" in names and len(self.grouping.sample):
             self.names_to_pack(self.grouping.sample)  # refuses targets, which a cache of the first release lacks
         masked = self.boundaries or not names.isdisjoint(set(SUPERVISION) - {"attention_mask"})
-        repacked = self.boundaries and has_boundaries(names)
-        return (self.spec(), self.grouping.key()) if repacked or (masked and "attention_mask" in names) else self.spec()
+        revised = masked and ("attention_mask" in names or has_boundaries(names))
+        revised = revised or any(name.endswith(("_labels", "_attention_mask")) for name in names)
+        return (self.spec(), self.grouping.key()) if revised else self.spec()
 
     def finish(self, joined: Columns, piece_lengths: Array, piece_offsets: Array) -> Columns:
         """Dense rows from ragged ones, where row i is made of pieces `piece_offsets[i]:piece_offsets[i + 1]`."""
         tokens = next(iter(joined))
         first = joined.ragged(tokens)
-        padding = _padding_of(joined)
-        if padding is not None:
-            joined = self._without_loss(joined, padding)
+        groups = self.grouping.groups(joined) if len(joined.stored) > 1 else []
+        paddings = [group.padding(joined) for group in groups]
+        for group, padding in zip(groups, paddings, strict=True):
+            if padding is not None or self.may_pad:  # even if none is padding, as the labels' type may change
+                joined = _without_loss(joined, group, padding, "labels", "loss_mask")
         if self.boundaries:
-            joined = self._with_boundaries(joined, first, piece_lengths, piece_offsets, padding)
+            padding = paddings[0] if groups and np.any(paddings[0]) else None
+            joined, starts = self._with_boundaries(joined, first, piece_lengths, piece_offsets, padding)
+            for group in groups:
+                joined = _without_loss(joined, group, starts, "labels")
         elif self.may_pad and "attention_mask" not in joined:
             mask = first.with_values(np.ones(len(first.values), np.uint8))
             joined = joined.updated({"attention_mask": mask}, {"attention_mask": INT64})
@@ -106,17 +112,10 @@ class Packed(Node):
                 dense[name] = padded(ragged, self.row_length, fill, dtype, name)
         return Columns(dense, len(joined), joined.dtypes, joined.origin)
 
-    def _without_loss(self, joined: Columns, where: Array) -> Columns:
-        """Labels that are floats stay, as they have no value that means "ignore"."""
-        for name in list(joined)[1:]:
-            kind = (self.grouping.role_here(name, guess=False) or OTHER).kind
-            if kind == "loss_mask" or (kind == "labels" and joined.ragged(name).values.dtype.kind in "iu"):
-                joined = with_value(joined, name, name, where, 0 if kind == "loss_mask" else IGNORED)
-        return joined
-
     def _with_boundaries(
         self, joined: Columns, tokens: Ragged, lengths: Array, offsets: Array, padding: Array | None
-    ) -> Columns:
+    ) -> tuple[Columns, Array]:
+        """The rows with positions and segments, and the tokens at which segments start."""
         if padding is not None or has_boundaries(joined):
             lengths, offsets = _divided(joined, lengths, tokens.offsets, padding)
         narrow = np.uint16 if self.row_length < 2**16 else np.uint32
@@ -133,12 +132,11 @@ class Packed(Node):
             numbers = counted - np.append(0, counted)[offsets[:-1]].repeat(np.diff(offsets))
             segments = numbers.astype(narrow).repeat(lengths)
             positions[padding] = segments[padding] = 0
+            starts = starts[~padding[starts]]
         added = {"position_ids": tokens.with_values(positions), "segment_ids": tokens.with_values(segments)}
         if "attention_mask" in joined:  # beside the segments, it would let documents attend to each other
             joined = joined.keep(name for name in joined if name != "attention_mask")
-        if "labels" in joined and joined.ragged("labels").values.dtype.kind in "iu":
-            joined = with_value(joined, "labels", "labels", starts)
-        return joined.updated(added, dict.fromkeys(added, INT64))
+        return joined.updated(added, dict.fromkeys(added, INT64)), starts
 
     def documents_of(self, rows: Columns, names: list[str] | None) -> tuple[list[str], Columns]:
         """For a stream: the columns to pack, which its first rows decide, and those columns of `rows`, all ragged."""
@@ -162,12 +160,12 @@ class Packed(Node):
         return self.finish(rows, pieces.stops - pieces.starts, pieces.offsets)
 
 
-def _padding_of(joined: Columns) -> Array | None:
-    """Which tokens are padding that the documents came with, if any."""
-    name = "segment_ids" if has_boundaries(joined) else "attention_mask"
-    if name not in joined or (mask := joined.ragged(name).values).ndim > 1 or mask.all():
-        return None
-    return mask == 0
+def _without_loss(joined: Columns, group: Group, where: Array | None, *kinds: str) -> Columns:
+    """Labels that are floats stay, as they have no value that means "ignore"."""
+    for name in group.named(*kinds):
+        if (is_mask := group.roles[name].kind == "loss_mask") or joined.ragged(name).values.dtype.kind in "iu":
+            joined = with_value(joined, name, name, where, 0 if is_mask else IGNORED)
+    return joined
 
 
 def _divided(joined: Columns, lengths: Array, row_offsets: Array, padding: Array | None) -> tuple[Array, Array]:

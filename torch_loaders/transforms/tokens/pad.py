@@ -22,6 +22,7 @@ INT64 = np.dtype(np.int64)
 def padded(ragged: Ragged, width: int, fill: Any, dtype: np.dtype[Any] | None, name: str) -> Array:
     """The rows as one array of `dtype`, each filled up to `width`."""
     dtype = dtype or ragged.values.dtype
+    dtype = INT64 if fill == IGNORED and dtype.kind == "u" else dtype
     if dtype.kind in "iu" and not (fill == int(fill) and np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max):
         raise RowError(f"column {name!r} is {dtype}, which cannot hold the padding value {fill}")
     dense = np.full((len(ragged), width, *ragged.values.shape[1:]), fill, dtype)
@@ -86,13 +87,10 @@ class Padding(Grouping):
             fills |= {name: self.fill(name, role, group is groups[0]) for name, role in group.roles.items()}
             if not self.chosen:
                 columns = without_loss_on_padding(columns, group)
-            own = f"{group.prefix}attention_mask"
             for name in _mask_names(group, groups[0], columns):
-                if own in group.roles:
-                    mask = columns.ragged(own).with_values((columns.ragged(own).values != 0).view(np.uint8))
-                else:
-                    tokens = columns.ragged(group.head)
-                    mask = tokens.with_values(np.ones(len(tokens.values), np.uint8))
+                tokens, padding = columns.ragged(group.head), group.padding(columns)
+                real = np.ones(len(tokens.values), bool) if padding is None else ~padding
+                mask = tokens.with_values(real.view(np.uint8))
                 columns, fills[name] = columns.updated({name: mask}, {name: INT64}), 0
         return columns
 
@@ -117,12 +115,9 @@ def _mask_names(group: Group, main: Group, columns: Columns) -> list[str]:
 
 def without_loss_on_padding(columns: Columns, group: Group) -> Columns:
     """For rows that came padded. Only labels that repeat the padding go: others may be a longer target's."""
-    masks = group.named("attention_mask")
-    found = ragged_beside(columns, [group.head, *masks, *group.named("loss_mask")])
-    own = next((name for name in (f"{group.prefix}attention_mask", "attention_mask") if name in masks), None)
-    if own is None or found[own].values.ndim > 1:
+    tokens = ragged_beside(columns, [group.head, *group.named("attention_mask", "loss_mask")])[group.head]
+    if (padding := group.padding(columns)) is None:
         return columns
-    padding, tokens = found[own].values == 0, found[group.head]
     for name in group.named("loss_mask") if padding.any() else ():
         columns = with_value(columns, name, name, padding, 0)
     for name in group.named("labels"):
