@@ -286,3 +286,9 @@ def test_unsigned_labels_are_widened_in_every_row_that_might_be_padded(pipe_of):
         (np.int64, [1, 2]),
         (np.int64, [3, X]),
     ]
+
+
+@pytest.mark.parametrize("drop_last", [True, False])
+def test_rows_with_boundaries_get_no_attention_mask_when_packed_again(pipe_of, drop_last):
+    packed = pipe_of([{"input_ids": [1, 2], "attention_mask": [1, 1]}] * 3).pack(2, boundaries=True)
+    assert set(items(packed.pack(4, drop_last=drop_last))[0]) == {"input_ids", "position_ids", "segment_ids"}

@@ -96,7 +96,7 @@ class Packed(Node):
             joined, starts = self._with_boundaries(joined, first, piece_lengths, piece_offsets, padding)
             for group in groups:
                 joined = _without_loss(joined, group, starts, "labels")
-        elif self.may_pad and "attention_mask" not in joined:
+        elif self.may_pad and "attention_mask" not in joined and not has_boundaries(joined):
             mask = first.with_values(np.ones(len(first.values), np.uint8))
             joined = joined.updated({"attention_mask": mask}, {"attention_mask": INT64})
         full = len(first.values) == len(joined) * self.row_length
@@ -209,10 +209,9 @@ class IndexedPacked(Packed, Indexed):
         return names + late if names else []
 
     def column_names(self) -> Collection[str]:
-        return [
-            *self.names,
-            *(("position_ids", "segment_ids") if self.boundaries else ["attention_mask"] * self.may_pad),
-        ]
+        if self.boundaries:
+            return [*(name for name in self.names if name != "attention_mask"), "position_ids", "segment_ids"]
+        return self.names + ["attention_mask"] * (self.may_pad and not has_boundaries(self.names))
 
     def finishing(self, read_joined: Reader, pieces: Pieces | None) -> Reader:
         """A reader of finished rows. Only boundaries need the `pieces`."""
