@@ -292,3 +292,8 @@ def test_unsigned_labels_are_widened_in_every_row_that_might_be_padded(pipe_of):
 def test_rows_with_boundaries_get_no_attention_mask_when_packed_again(pipe_of, drop_last):
     packed = pipe_of([{"input_ids": [1, 2], "attention_mask": [1, 1]}] * 3).pack(2, boundaries=True)
     assert set(items(packed.pack(4, drop_last=drop_last))[0]) == {"input_ids", "position_ids", "segment_ids"}
+
+
+def test_the_columns_to_pack_do_not_depend_on_the_first_row(pipe_of):
+    rows = pipe_of([{"input_ids": [5, 6]}, {"input_ids": [7, 0], "attention_mask": [1, 0]}])
+    assert [row["attention_mask"] for row in items(rows.pack(2))] == [[1, 1], [1, 0]]

@@ -139,9 +139,11 @@ class Packed(Node):
         return joined.updated(added, dict.fromkeys(added, INT64)), starts
 
     def documents_of(self, rows: Columns, names: list[str] | None) -> tuple[list[str], Columns]:
-        """For a stream: the columns to pack, which its first rows decide, and those columns of `rows`, all ragged."""
+        """For a stream: the columns to pack, which a sample decides, and those columns of `rows`, all ragged."""
         try:
-            names = names or self.names_to_pack(rows)
+            if not names:  # not by `rows` alone: they may be a single one, and differ by worker and epoch
+                sample = [self.grouping.sample] if self.child.column_names() is None else []
+                names = self.names_to_pack(Columns.concat([rows, *sample]))
             check_none_left_out(rows, names)
             raggeds = ragged_beside(rows, names)
         except RowError as error:
