@@ -297,3 +297,9 @@ def test_rows_with_boundaries_get_no_attention_mask_when_packed_again(pipe_of, d
 def test_the_columns_to_pack_do_not_depend_on_the_first_row(pipe_of):
     rows = pipe_of([{"input_ids": [5, 6]}, {"input_ids": [7, 0], "attention_mask": [1, 0]}])
     assert [row["attention_mask"] for row in items(rows.pack(2))] == [[1, 1], [1, 0]]
+
+
+def test_padding_that_rows_came_with_carries_no_loss_under_columns_too(pipe_of):
+    rows = pipe_of([{"input_ids": [5, 9], "attention_mask": [1, 0], "labels": [5, 9], "loss_mask": [1, 1]}])
+    (row,) = items(rows.pad(3, columns=["input_ids"]))
+    assert (row["labels"], row["loss_mask"]) == ([5, X, X], [1, 0, 0])

@@ -85,8 +85,7 @@ class Padding(Grouping):
         groups = self.groups(columns)
         for group in groups:
             fills |= {name: self.fill(name, role, group is groups[0]) for name, role in group.roles.items()}
-            if not self.chosen:
-                columns = without_loss_on_padding(columns, group)
+            columns = without_loss_on_padding(columns, group)
             for name in _mask_names(group, groups[0], columns):
                 tokens, padding = columns.ragged(group.head), group.padding(columns)
                 real = np.ones(len(tokens.values), bool) if padding is None else ~padding
