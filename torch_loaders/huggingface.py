@@ -14,8 +14,10 @@ from typing import Any
 
 from torch.utils.data import Subset
 
+from .core.columns import Columns
 from .core.errors import StateError, import_extra
-from .extend import Columns, Indexed, node_of
+from .core.indexed import Indexed
+from .extend import node_of
 from .frameworks.arrays import to_tensors
 from .frameworks.loader import Loader
 from .pipe import Pipe

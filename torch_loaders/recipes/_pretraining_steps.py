@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..core.errors import DataError
-from ..core.ragged import Array
+from ..core.columns import Columns
+from ..core.errors import DataError, RowError
+from ..core.indexed import Route, Routed
+from ..core.node import lazy
+from ..core.ragged import Array, Ragged
 from ..core.role import check_aligned
-from ..extend import Columns, Ragged, Route, Routed, RowError, Stage, lazy
+from ..core.stage import Stage
 from ..formats.hdf5.file import Hdf5File, dataset_names, open_hdf5
 from ..formats.hdf5.source import Hdf5Source
 from ..io.paths import PathsLike

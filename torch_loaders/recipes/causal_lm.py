@@ -7,7 +7,10 @@ from typing import Any
 
 from ..api import from_huggingface
 from ..core.errors import DataError, check_int
-from ..extend import Chunk, Context, Node, Stream, as_stream, node_of, node_step
+from ..core.mapped import as_stream
+from ..core.node import Node
+from ..core.stream import Chunk, Context, Stream
+from ..extend import node_of, node_step
 from ..frameworks.jax.arrays import narrowed, on_host, to_default_device
 from ..pipe import Pipe
 from ..transforms.rules import unsharded

@@ -13,9 +13,11 @@ from typing import Any, cast
 import numpy as np
 
 from ..core.column import is_sequence
+from ..core.columns import Columns
 from ..core.errors import DataError, StateError, check_callable, check_int
+from ..core.indexed import Indexed
 from ..core.ragged import Array
-from ..extend import Columns, Indexed, node_of
+from ..extend import node_of
 from ..formats.records.source import Records
 from ..pipe import Pipe
 from ..transforms.map import RandomMap, call_on_each

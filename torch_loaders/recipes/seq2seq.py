@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from ..api import from_arrays, from_huggingface, from_iterable
+from ..core.columns import Columns
 from ..core.errors import check_int, import_extra
 from ..core.ragged import Array
-from ..extend import Columns, node_of
+from ..extend import node_of
 from ..pipe import Pipe
 from ..sources.arrays import ArrayRows
 from ..tokenize.source import TokenizerSource
