@@ -23,7 +23,7 @@ from .core.state.feed import Feed
 from .formats.csv.format import Csv
 from .formats.hdf5.source import Hdf5Source
 from .formats.jsonl.format import JsonLines
-from .formats.megatron.source import Megatron
+from .formats.megatron import Megatron
 from .formats.parquet import Parquet
 from .formats.records.codec import check_features
 from .formats.records.folder import write_folder

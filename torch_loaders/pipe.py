@@ -29,8 +29,7 @@ from .distributed.pipeline import for_pipeline
 from .distributed.topology import Topology
 from .frameworks.accelerate import divided_by_accelerate
 from .frameworks.arrays import ToDevice, to_numpy, to_tensors
-from .frameworks.dataloader import before_workers_start
-from .frameworks.datapipe import PipeDataPipe
+from .frameworks.dataloader import PipeDataPipe, before_workers_start
 from .frameworks.hints import explains_arguments, no_such_method
 from .frameworks.loader import Loader
 from .inspection.head import Head, head

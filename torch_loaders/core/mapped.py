@@ -44,10 +44,6 @@ def raise_at(error: RowError | UserFailure, where: str, step: Node) -> NoReturn:
     raise cause from cause.__cause__
 
 
-def describe_row(columns: Columns, index: int) -> str:
-    return columns.source.describe(index)
-
-
 class _Staged(Node):
     keeps_positions = True
 
@@ -239,7 +235,7 @@ class MappedStream(_Staged, Stream, stored_as="MappedStream"):
             return
         except (RowError, UserFailure) as error:
             failure = error
-        raise_at(failure, describe_row(chunk.columns, failure.index), self)
+        raise_at(failure, chunk.columns.source.describe(failure.index), self)
 
     def transform(self, columns: Columns, epoch: int) -> Iterator[Columns]:
         origin = columns.source

@@ -139,6 +139,7 @@ class Node(Step):
 
     # Facts for those who look at a pipe. The defaults suit any step.
     keeps_items = False  # it hands on its child's items untouched and in order, as `take` and `repeat` do
+    reads_once = False  # it may be a source that cannot be read twice, so it is sampled only where that is a must
     makes_rows = False  # its rows are new ones, any number for each that it reads
     rows_in_batch = 0  # the size given to `batch`
     drops_short_batch = False

@@ -1,6 +1,7 @@
-"""A plain DataLoader tells its dataset neither that it starts workers nor what its consumer has received.
+"""Under torch's own loaders: a plain DataLoader, and datapipes.
 
-So whenever this process forks or spawns, we look up the call stack for a DataLoader's iterator that is being built.
+A plain DataLoader tells its dataset neither that it starts workers nor what its consumer has received. So whenever
+this process forks or spawns, we look up the call stack for a DataLoader's iterator that is being built.
 """
 
 from __future__ import annotations
@@ -8,9 +9,10 @@ from __future__ import annotations
 import functools
 import inspect
 import os
+from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterDataPipe
 
 from ..core.state.cursor import Cursor, share_all
 
@@ -46,3 +48,29 @@ def _counting(kind: Any) -> type:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=before_workers_start)
+
+
+class _Iterates:
+    """Holds `__iter__`, which torch's metaclass would wrap, and slow down, in the body of an `IterDataPipe`."""
+
+    pipe: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.pipe)
+
+
+class PipeDataPipe(_Iterates, IterDataPipe[Any]):
+    """It divides itself among workers, so it needs no `sharding_filter()`."""
+
+    def __init__(self, pipe: Any) -> None:
+        self.pipe = pipe
+
+    def __len__(self) -> int:
+        return len(self.pipe)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # torch looks for child datapipes by pickling, several times for each iter(). There are none to find.
+        return {} if IterDataPipe.getstate_hook is not None else dict(vars(self))
+
+    def set_epoch(self, epoch: int) -> None:
+        self.pipe.set_epoch(epoch)

@@ -14,7 +14,6 @@ from ..core.column import MISSING, Column, is_sequence, to_values, values_of
 from ..core.columns import Columns
 from ..core.errors import DataError
 from ..core.indexed import Indexed
-from ..core.mapped import describe_row
 from ..core.node import Node, reshaped
 from ..core.permutation import derive, permute
 from ..core.ragged import Array, Ragged
@@ -250,7 +249,7 @@ def check_source(node: Node, text_column: str | None, fault: Callable[[str], Non
                 bad = list(_without_text(columns, text_column)) if text_column else []
                 good += len(columns) - len(bad)
                 for index, cause in bad:
-                    fault(f"{describe_row(columns, index)}: {cause}")
+                    fault(f"{columns.source.describe(index)}: {cause}")
         except DataError as error:
             fault(str(error))
     return good

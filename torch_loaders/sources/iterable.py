@@ -23,6 +23,7 @@ from ..workers.info import outside_worker
 
 class IterableRows(Stream, stored_as="IterableRows"):
     traits = Traits(user_code=True)
+    reads_once = True
 
     def __init__(self, source: Any) -> None:
         self.source = source
@@ -41,7 +42,9 @@ class IterableRows(Stream, stored_as="IterableRows"):
         return "from_iterable", self.source
 
     def for_sample(self) -> Node:
-        return self.replaced(source=detached(self.source)) if callable(self.source) else self
+        return (
+            self.replaced(source=detached(self.source), generators=self.generators) if callable(self.source) else self
+        )
 
     def _start(self) -> Iterator[Any]:
         if isinstance(self.source, Iterator):  # one of torchdata's nodes

@@ -15,7 +15,7 @@ from ..core.counts import Counts
 from ..core.errors import RowError, UserFailure, check_callable, check_choice, check_int
 from ..core.fillers import fillers_of, without_loss
 from ..core.indexed import Indexed, Link
-from ..core.mapped import describe_row, raise_at, with_stage
+from ..core.mapped import raise_at, with_stage
 from ..core.node import Node, lazy
 from ..core.ragged import Array, Ragged, offsets_of, spread
 from ..core.role import Role
@@ -287,4 +287,4 @@ class StreamBatch(_Batched, Stream, stored_as="StreamBatch"):
             return
         if good := failure.index - failure.index % self.size:
             yield from self._batched(chunk.slice(0, good))
-        raise_at(failure, describe_row(rows, failure.index), self)
+        raise_at(failure, rows.source.describe(failure.index), self)

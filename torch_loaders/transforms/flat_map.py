@@ -11,7 +11,7 @@ from ..core.batches import batch_to_rows
 from ..core.column import copy_row
 from ..core.columns import Columns
 from ..core.errors import UserFailure
-from ..core.mapped import describe_row, raise_at
+from ..core.mapped import raise_at
 from ..core.node import Node, names_of_children
 from ..core.pace import ROWS_AT_ONCE, Pacer
 from ..core.permutation import hash_rows
@@ -44,7 +44,7 @@ class _Expanded(WithFunction):
             except UserFailure as error:
                 failure = error
             if failure:
-                raise_at(failure, describe_row(chunk.columns, failure.index), self)
+                raise_at(failure, chunk.columns.source.describe(failure.index), self)
 
     def partitions(self) -> list[Node]:
         return [self.replaced(child=part) for part in self.child.partitions()]

@@ -3,13 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import importlib._bootstrap
 import importlib.machinery
 import multiprocessing
 import sys
+import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
-from .imports import wait_for_imports
+_PATIENCE_SECONDS = 10
+_lasting: set[str] = set()  # such as a module that runs the training as it is imported
+
+
+def _in_other_threads() -> set[str]:
+    locks = dict(getattr(importlib._bootstrap, "_module_locks", {}))
+    owners = {name: getattr(lock(), "owner", None) for name, lock in locks.items() if callable(lock)}
+    return {name for name, owner in owners.items() if owner not in (None, threading.get_ident())}
+
+
+def wait_for_imports() -> None:
+    """Before a fork. An import that another thread begins between this wait and the fork is not guarded against."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while names := _in_other_threads() - _lasting:
+        if time.monotonic() > deadline:
+            _lasting.update(names)
+        time.sleep(0.005)
 
 
 def can_start_processes() -> bool:

@@ -303,3 +303,11 @@ def test_padding_that_rows_came_with_carries_no_loss_under_columns_too(pipe_of):
     rows = pipe_of([{"input_ids": [5, 9], "attention_mask": [1, 0], "labels": [5, 9], "loss_mask": [1, 1]}])
     (row,) = items(rows.pad(3, columns=["input_ids"]))
     assert (row["labels"], row["loss_mask"]) == ([5, X, X], [1, 0, 0])
+
+
+def test_a_generator_that_can_be_read_once_loses_no_row_to_the_sample():
+    plain_rows = ({"input_ids": [number]} for number in range(600))
+    assert len(list(tl.from_iterable(lambda: plain_rows).pack(1))) == 600
+    tagged_rows = ({"input_ids": [number], "tags": [0]} for number in range(600))
+    with pytest.raises(tl.DataError, match="same generator"):
+        list(tl.from_iterable(lambda: tagged_rows).pack(1))

@@ -10,7 +10,7 @@ import numpy as np
 from ...core.columns import Columns, Reader
 from ...core.errors import RowError, check_int
 from ...core.indexed import Indexed, Link
-from ...core.mapped import describe_row, raise_at
+from ...core.mapped import raise_at
 from ...core.node import Node, lazy
 from ...core.ragged import Array, Ragged
 from ...core.role import SUPERVISION, TOKENS, Role
@@ -135,11 +135,11 @@ class StreamBucket(_Bucketed, Stream, stored_as="StreamBucket"):
                 lengths = np.max([rows.ragged(name).lengths for name in self.budgeted_names(rows)], axis=0)
                 batches = plan_buckets(lengths, self.max_tokens)
             except RowError as error:
-                raise_at(error, describe_row(rows, error.index), self)
+                raise_at(error, rows.source.describe(error.index), self)
             for number, members in enumerate(batches.tolist()):
                 columns = rows.take(members)
                 try:
                     batch = make_batches(columns, [0, len(columns)], self.padding)
                 except RowError as error:
-                    raise_at(error, describe_row(columns, error.index), self)
+                    raise_at(error, columns.source.describe(error.index), self)
                 yield Chunk(Columns.of_items(batch, columns.slice(0, 1).origin), start, number)

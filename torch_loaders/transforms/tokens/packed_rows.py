@@ -13,7 +13,7 @@ from ...core.columns import Columns, Reader
 from ...core.counts import Counts
 from ...core.errors import DataError, RowError, check_int
 from ...core.indexed import Indexed, Link
-from ...core.mapped import describe_row, raise_at
+from ...core.mapped import raise_at
 from ...core.node import Node, lazy
 from ...core.permutation import hash_rows
 from ...core.ragged import Array, Ragged, offsets_of
@@ -142,12 +142,13 @@ class Packed(Node):
         """For a stream: the columns to pack, which a sample decides, and those columns of `rows`, all ragged."""
         try:
             if not names:  # not by `rows` alone: they may be a single one, and differ by worker and epoch
-                sample = [self.grouping.sample] if self.child.column_names() is None else []
+                known = self.child.column_names() is not None or any(step.reads_once for step in self.child.running())
+                sample = [] if known else [self.grouping.sample]
                 names = self.names_to_pack(Columns.concat([rows, *sample]))
             check_none_left_out(rows, names)
             raggeds = ragged_beside(rows, names)
         except RowError as error:
-            raise_at(error, describe_row(rows, error.index), self)
+            raise_at(error, rows.source.describe(error.index), self)
         dtypes = {name: rows.dtypes[name] for name in names if name in rows.dtypes}
         return names, Columns(dict(raggeds), len(rows), dtypes, rows.origin)
 

@@ -1,1 +1,0 @@
-"""Megatron's `.bin` and `.idx` files."""
