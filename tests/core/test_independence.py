@@ -121,6 +121,13 @@ def test_rows_share_no_object(step):
     assert len({id(row["tags"]) for row in rows}) == len({id(row["tags"][1]) for row in rows}) == 100
 
 
+def test_an_array_that_a_map_returns_under_two_names_becomes_two():
+    batches = tl.from_arrays({"input_ids": np.ones((40, 3), np.int64)}).batch(2)
+    for batch in batches.map(lambda batch: batch | {"labels": batch["input_ids"]}):
+        batch["labels"][:] = -100
+        assert (batch["input_ids"] == 1).all()
+
+
 def test_map_batches_gives_a_row_no_key_of_its_neighbours():
     rows = [{"id": 0}, {"id": 1, "note": "x"}] * 20
     assert items(tl.from_iterable(rows).map_batches(dict)) == rows

@@ -61,11 +61,11 @@ def map_rows(fn: Callable[..., Any], rows: list[Any], *more: Iterable[Any]) -> l
 def _watched(row: dict[Any, Any], given: Any) -> list[Any]:
     """Weak references to the new arrays of `row`, and None for each other value that could change."""
     passed_on = set(map(id, given.values())) if row is not given and type(given) is dict else ()
-    return [
+    values = [value for value in row.values() if not isinstance(value, int | float | str | bytes | np.number)]
+    return [None] * (len(values) - len(set(map(id, values)))) + [  # one object under two names must be copied
         weakref.ref(value) if type(value) is np.ndarray and value.base is None else None
-        for value in row.values()
-        if not isinstance(value, int | float | str | bytes | np.number)
-        and (value is None or id(value) not in passed_on)
+        for value in values
+        if value is None or id(value) not in passed_on
     ]
 
 
