@@ -8,15 +8,18 @@ from __future__ import annotations
 
 import functools
 import json
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import Subset
 
+from .core.column import is_sequence
 from .core.columns import Columns
 from .core.errors import StateError, import_extra
 from .core.indexed import Indexed
+from .core.role import IGNORED, LOSS_MASKS
 from .extend import node_of
 from .frameworks.arrays import to_tensors
 from .frameworks.loader import Loader
@@ -61,7 +64,7 @@ class TrainerMixin:
             size, drop_last = self._train_batch_size, self.args.dataloader_drop_last
             if self.data_collator is not _transformers.default_data_collator:
                 collator = self._get_collator_with_removed_columns(self.data_collator, description="training")
-                return pipe.batch(size, drop_last).collate(collator)
+                return pipe.batch(size, drop_last).collate(lambda rows: collator(list(map(_masks_in_labels, rows))))
             pipe = pipe.batch(size, drop_last, pad="longest")
         self._set_signature_columns_if_needed()
         accepted = self._signature_columns if self.args.remove_unused_columns else None
@@ -122,16 +125,27 @@ class TrainerMixin:
         if collator is _transformers.default_data_collator:
             self.data_collator = functools.partial(_padded_batch, Padding(node))
         try:
-            return super()._get_dataloader(Subset(dataset, range(len(dataset))), *args, **kwargs)  # type: ignore[misc]
+            return super()._get_dataloader(Subset(dataset.map(_masks_in_labels), range(len(dataset))), *args, **kwargs)  # type: ignore[misc]
         finally:
             self.data_collator = collator
+
+
+def _masks_in_labels(item: Any) -> Any:
+    """A row or batch whose labels obey its loss masks, which Trainer would drop because no model takes them."""
+    for name in LOSS_MASKS if isinstance(item, Mapping) else ():
+        if is_sequence(mask := item.get(name)):
+            if getattr(item.get("labels"), "shape", None) != mask.shape:
+                warnings.warn(f"Trainer's models ignore {name!r}: add with_labels() to the pipe", stacklevel=2)
+                continue
+            item = {**item, "labels": item["labels"] * (mask != 0) + IGNORED * (mask == 0)}
+    return item
 
 
 def _model_inputs(accepted: list[str] | None, batch: Any) -> Any:
     """What Trainer does to the batches that it collates itself."""
     if not isinstance(batch, Mapping):
         return batch
-    kept = {name: value for name, value in batch.items() if accepted is None or name in accepted}
+    kept = {name: value for name, value in _masks_in_labels(batch).items() if accepted is None or name in accepted}
     return {"labels" if name in ("label", "label_ids") else name: value for name, value in kept.items()}
 
 

@@ -78,6 +78,8 @@ class Pipe(IterableDataset[Any]):
     def __init__(
         self, source: Source | Node | Feed, cursor: Cursor | None = None, topology: Topology | None = None
     ) -> None:
+        if not isinstance(source, Source | Node | Feed):
+            raise TypeError(f"Pipe() needs an extend.Source, not {source!r:.60}; for a Format use its pipe(paths)")
         source = CustomRows(source) if isinstance(source, Source) else source
         self._feed = source if isinstance(source, Feed) else Feed(source)
         self._cursor = cursor or Cursor()

@@ -65,6 +65,10 @@ class _Checker:
     def differs(self, what: str, found: list[Any], first: int = 0) -> str | None:
         for number, (mine, theirs) in enumerate(itertools.zip_longest(self.expected[first:], found), first):
             if mine != theirs:
+                if isinstance(mine, dict) and isinstance(theirs, dict):  # show only the columns that differ
+                    mine, theirs = (
+                        {k: v for k, v in a.items() if v != b.get(k)} for a, b in ((mine, theirs), (theirs, mine))
+                    )
                 return f"item {number} {what} is {theirs!r:.200}, but in a plain pass {mine!r:.200}"
         return None
 

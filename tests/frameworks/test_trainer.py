@@ -205,3 +205,16 @@ def test_the_example_trains_to_a_falling_loss(alone):
     losses = [entry["loss"] for entry in history if "loss" in entry]
     assert losses[-1] < 0.7 * losses[0]
     assert history[-1]["eval_accuracy"] > 0.85
+
+
+@pytest.mark.parametrize("collated", [False, True])
+def test_a_loss_mask_reaches_the_model_through_the_labels(collated, tmp_path):
+    import transformers
+
+    import torch_loaders as tl
+
+    pipe = tl.from_iterable([{"input_ids": [5, 6, 7], "labels": [5, 6, 7], "completion_mask": [0, 1, 1]}] * BATCH)
+    options = {"data_collator": transformers.DefaultDataCollator()} if collated else {}
+    trainer = make_trainer(tl.huggingface.Trainer, pipe, tmp_path, **options)
+    for loader in (trainer.get_train_dataloader(), trainer.get_eval_dataloader(pipe)):
+        assert next(iter(loader))["labels"].tolist() == [[-100, 6, 7]] * BATCH

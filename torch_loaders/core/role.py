@@ -37,10 +37,11 @@ class Role(NamedTuple):
 
 _NOT_PER_TOKEN = "; if it is not a per-token column, leave it out with select()"
 OTHER = Role("other")
+LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 _CONVENTIONAL = {
     "labels": "labels",
     "attention_mask": "attention_mask",
-    **dict.fromkeys(("loss_mask", "completion_mask", "assistant_masks"), "loss_mask"),
+    **dict.fromkeys(LOSS_MASKS, "loss_mask"),
     **dict.fromkeys(("position_ids", "segment_ids", "token_type_ids"), "per_token"),
 }
 SUPERVISION = [name for name, kind in _CONVENTIONAL.items() if kind != "per_token"]

@@ -34,7 +34,7 @@ _METHODS = {
 }
 _ARGUMENTS = {
     "num_proc num_workers": "workers=n, with processes=True for pure Python; for a filter, prefetch(workers=n)",
-    "batched batch_size": "map_batches(fn), or batch(size)",
+    "batched batch_size": "batch(size) for batches, or map_batches(fn) for a function of many rows",
     "remove_columns": "select(*columns) afterwards, or return only the columns to keep",
     "input_columns input_col output_col fn_kwargs with_indices": "a function that takes the whole row",
     "load_from_cache_file cache_file_name keep_in_memory": "cache() afterwards",
