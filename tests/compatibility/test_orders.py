@@ -9,6 +9,12 @@ from tests.compatibility.common import stored
 pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.timeout(150)]
 
 
+@pytest.fixture(autouse=True)
+def as_if_reads_were_quick(monkeypatch):
+    """A slow read is cut short, and a stream's state then names the same place by another mark."""
+    monkeypatch.setattr("torch_loaders.core.indexed._USER_SECONDS", 1e6)
+
+
 def test_no_recorded_pipe_was_dropped():
     assert set(orders.PIPES) == set(stored("orders"))
     assert set(orders.CHANGES) == set(stored("changes"))
