@@ -1,0 +1,156 @@
+"""Each source as a pipe and as a model."""
+
+import functools
+import io
+import json
+import random
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import torch_loaders as tl
+from tests.compositions.model import Model, is_list, named, numbered, only_if
+from tests.compositions.orders import permuted
+from tests.compositions.rows import FIRST_WORD, WORDS, Data, make_rows
+from torch_loaders.core.permutation import derive
+
+KINDS = ["list", "arrays", "generator", "jsonl", "parquet", "saved"]
+INDEXED = ("list", "arrays", "saved")
+
+
+class Source(NamedTuple):
+    kind: str
+    data: Data
+    pad_id: int | None = None  # with one, the source holds text, and a tokenizer follows it
+    bad_row: int | None = None  # cannot be read
+
+    def rows(self):
+        rows = make_rows(self.data)
+        if self.pad_id is not None:
+            rows = [
+                {name: row[name] for name in row if name in ("input_ids", *self.kept, *self.targets)} for row in rows
+            ]
+        if self.kind in ("arrays", "parquet"):  # tables have nulls for the keys that a row lacks
+            names = {name: None for row in rows for name in row}
+            rows = [{name: row.get(name) for name in names} for row in rows]
+        return rows
+
+    @property
+    def kept(self):
+        return ["id", *(name for name in ("embedding", "note") if name in self.data.extras)]
+
+    @property
+    def targets(self):
+        return ["labels"] * (self.data.labels == "targets")
+
+    def files(self, rows):
+        """Up to four, perhaps empty."""
+        rng = random.Random(self.data.seed)
+        cuts = sorted(rng.randint(0, len(rows)) for _ in range(rng.randrange(4)))
+        return [rows[start:stop] for start, stop in zip([0, *cuts], [*cuts, len(rows)], strict=True)]
+
+    def model(self):
+        rows = self.rows()
+        only_if(rows or self.kind not in ("arrays", "parquet"))
+
+        def read(at):
+            if self.kind in INDEXED:
+                return numbered(rows, at.epoch)
+            if self.kind == "generator":
+                return (named(row, derive("iterable"), line) for line, row in enumerate(rows))
+            files = permuted(list(enumerate(self.files(rows))), at.file_order)
+            return (named(row, derive("file", file), line) for file, some in files for line, row in enumerate(some))
+
+        if self.pad_id is None:
+            return Model(read, self.kind in INDEXED)
+        only_if(self.data.tokens == ("",) and not self.data.padded and not self.data.gaps)
+        roles = {"input_ids": ("tokens", "input_ids")} | {name: ("targets", name) for name in self.targets}
+        return Model(read, self.kind in INDEXED, roles, self.pad_id, known_lengths=False)
+
+    def pipe(self, folder):
+        folder, rows = folder / f"{self.kind}-{self.data.first_id}", self.rows()
+        if self.pad_id is None:
+            return getattr(self, f"_{self.kind}")(rows, folder)
+        names = {"input_ids": "text", "labels": "answer"}
+        texts = [{names.get(k, k): " ".join(map(str, v)) if k in names else v for k, v in row.items()} for row in rows]
+        pipe = getattr(self, f"_{self.kind}")(texts, folder)
+        return pipe.tokenize(_tokenizer(self.pad_id), keep=self.kept, target="answer" if self.targets else None)
+
+    def _typed(self, name, value):
+        """Some sources hold narrow arrays in place of lists."""
+        narrow = {"image": np.uint8, "embedding": np.float32, "input_ids": np.uint16, "loss_mask": np.bool_}
+        if is_list(value) and name in narrow and (name == "image" or self.data.seed % 2):
+            return np.array(value, narrow[name])
+        return value
+
+    def _list(self, rows, _):
+        return tl.from_iterable([{name: self._typed(name, value) for name, value in row.items()} for row in rows])
+
+    def _arrays(self, rows, _):
+        columns = {name: [self._typed(name, row[name]) for row in rows] for name in rows[0]}
+        for name, values in columns.items():
+            if len({np.shape(value) for value in values}) == 1 and not any(isinstance(x, str | None) for x in values):
+                columns[name] = np.array(values) if np.size(values) else values
+        return tl.from_arrays(columns)
+
+    def _generator(self, rows, _):
+        bad_row = self.bad_row
+
+        def generate():
+            reused = {}
+            for number, row in enumerate(rows):
+                if number == bad_row:
+                    raise ZeroDivisionError("a bad row")
+                reused.clear()
+                reused.update(row)
+                yield reused
+
+        return tl.from_iterable(generate)
+
+    def _jsonl(self, rows, folder):
+        lines = [
+            "{a bad row\n" if number == self.bad_row else json.dumps(row) + "\n" for number, row in enumerate(rows)
+        ]
+        return tl.read_jsonl(_written(folder, "jsonl", ["".join(some).encode() for some in self.files(lines)]))
+
+    def _parquet(self, rows, folder):
+        return tl.read_parquet(_written(folder, "parquet", _as_parquet(json.dumps(self.files(rows)))))
+
+    def _saved(self, rows, folder):
+        stamp = folder.with_suffix(".json")
+        if not stamp.exists() or stamp.read_text() != json.dumps(rows):
+            self._list(rows, folder).save(folder, overwrite=True)
+            stamp.write_text(json.dumps(rows))
+        return tl.load(folder)
+
+
+@functools.lru_cache(16)
+def _as_parquet(text):
+    files, contents = json.loads(text), []
+    schema = pa.Table.from_pylist([row for rows in files for row in rows]).schema
+    for rows in files:
+        pq.write_table(pa.Table.from_pylist(rows, schema), content := io.BytesIO(), row_group_size=5)
+        contents.append(content.getvalue())
+    return contents
+
+
+def _written(folder, suffix, contents):
+    """Other rows replace the files in place, and the same rows leave them untouched."""
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = [folder / f"{number}.{suffix}" for number in range(len(contents))]
+    for path, content in zip(paths, contents, strict=True):
+        if not path.exists() or path.read_bytes() != content:
+            path.write_bytes(content)
+    return paths
+
+
+@functools.cache
+def _tokenizer(pad_id):
+    """The word "17" has the id 17."""
+    tokenizer = Tokenizer(models.WordLevel({str(word): word for word in range(FIRST_WORD + WORDS)}, unk_token="0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.enable_padding(pad_id=pad_id, pad_token=str(pad_id))
+    return tokenizer

@@ -1,0 +1,132 @@
+"""The table of steps. To test a new one, write its model and add a line."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+import torch_loaders as tl
+from tests.compositions import batches, maps, orders, packing, tokens
+from tests.compositions import functions as f
+
+
+class Step(NamedTuple):
+    weight: float
+    model: Callable  # from a model and the arguments to a model
+    arguments: dict  # for each, the values to draw from, or a function of the generator and the model that draws one
+    call: Callable | None = (
+        None  # of the pipe, the job and the arguments; by default the method that the name starts with
+    )
+
+
+def edits(*functions, constants=(2, 3, 4)):
+    return [f.Function(fn, constant) for fn in functions for constant in constants]
+
+
+def some_columns(rng, model):
+    names = list({name: None for row in model.some_rows() for name in row})
+    needed = [name for name in names if name in ("valid", "tokens") or name.endswith("input_ids")]
+    if rng.random() < 0.15 and "id" in names:
+        return [name for name in names if name in ("id", "valid")]
+    return [name for name in names if name in needed or rng.random() < 0.7] or ["id"]
+
+
+def a_new_name(rng, model):
+    pairs = {"input_ids": "tokens", "tokens": "input_ids", "weights": "strengths", "text": "body", "labels": "answers"}
+    pairs |= {"completion_mask": "loss_mask", "loss_mask": "counted", "embedding": "vector"}
+    rows = model.some_rows()
+    return rng.choice([{old: pairs[old]} for old in pairs if rows and old in rows[0]] or [{"text": "body"}])
+
+
+def some_indices(rng, _):
+    return [rng.randrange(10) for _ in range(rng.randint(8, 20))]
+
+
+def save_and_load(pipe, job):
+    if not job.scratch.exists():
+        pipe.save(job.scratch)
+    return tl.load(job.scratch)
+
+
+SEEDS, FLAGS, SIZES = range(4), (False, True), (1, 2, 3, 4, 7)
+COLUMNS = [None] * 8 + [["input_ids"], ["input_ids", "weights"]]
+MAPS = edits(f.shift_in_place, f.add_tag, f.labels_are_tokens, f.add_class)
+WEIGHTS = [[(0, {"a": 1, "b": 1})], [(0, {"a": 3, "b": 1})], [(0, {"a": 1}), (9, {"a": 1, "b": 2})]]
+TWIN = "twin"
+"""An argument of this name is the pipe so far, over other rows."""
+
+STEPS = {
+    "map": Step(3, maps.map, {"fn": MAPS}),
+    "map in threads": Step(1, maps.map, {"fn": MAPS, "workers": [2]}),
+    "map in processes": Step(0.15, maps.map, {"fn": MAPS, "workers": [2], "processes": [True]}),
+    "map_batches": Step(1.5, maps.map_batches, {"fn": edits(f.shift_in_place, f.add_tag, f.labels_are_tokens)}),
+    "random_map": Step(1.5, maps.random_map, {"fn": edits(f.add_draw), "seed": SEEDS, "workers": [0, 0, 2]}),
+    "filter": Step(1.5, maps.filter, {"fn": edits(f.most, constants=(3, 4, 7))}),
+    "flat_map": Step(1, maps.flat_map, {"fn": edits(f.copies)}),
+    "apply": Step(1, maps.apply, {"fn": edits(f.swap_pairs)}),
+    "select": Step(2, maps.select, {"columns": some_columns}, lambda p, _, columns: p.select(*columns)),
+    "rename": Step(1.5, maps.rename, {"names": a_new_name}, lambda p, _, names: p.rename(**names)),
+    "crop": Step(4, tokens.crop, {"length": (1, 3, 5, 8), "seed": SEEDS, "columns": COLUMNS}),
+    "pad": Step(4, tokens.pad, {"length": (8, 12, 13, 16, 16), "values": (None, None, 0, 4), "columns": COLUMNS}),
+    "with_labels": Step(4, tokens.with_labels, {}),
+    "with_decoder_inputs": Step(2, tokens.with_decoder_inputs, {"start_id": (0, 2), "pad_id": (None, 0, 3)}),
+    "pack": Step(5, packing.pack, {"length": (3, 5, 8), "boundaries": FLAGS, "drop_last": FLAGS, "columns": COLUMNS}),
+    "pack by fit": Step(
+        4,
+        packing.fit,
+        {
+            "length": (5, 8, 12, 16),
+            "method": ["fit"],
+            "boundaries": (None, *FLAGS),
+            "overflow": ("split", "truncate", "raise"),
+        },
+    ),
+    "bucket": Step(2.5, batches.bucket, {"max_tokens": (11, 16, 24, 50)}),
+    "shuffle": Step(2, orders.shuffle, {"seed": SEEDS}),
+    "shuffle a buffer": Step(1.5, orders.shuffle, {"seed": SEEDS, "buffer": (1, 5, 16)}),
+    "shuffle a window": Step(1.5, orders.shuffle, {"seed": SEEDS, "window": (1, 7, 33)}),
+    "reorder": Step(1, orders.reorder, {"indices": some_indices}),
+    "reorder by epoch": Step(1, orders.reorder, {"indices": edits(f.rotating, constants=(7, 10))}),
+    "repeat": Step(2, orders.repeat, {"times": (None, None, 1, 2, 3)}),
+    "take": Step(1.5, orders.take, {"n": range(30)}),
+    "skip": Step(1.5, orders.skip, {"n": range(6)}),
+    "split": Step(
+        1.5,
+        orders.split,
+        {"seed": SEEDS, "part": ("train", "train", "test")},
+        lambda p, _, seed, part: p.split(seed=seed, train=0.75, test=0.25)[part],
+    ),
+    "shard": Step(
+        6,
+        orders.shard,
+        {"tail": ("drop", "wrap", "mask", "mask", "uneven")},
+        lambda p, job, tail: p.shard(job.rank, job.ranks, tail=tail),
+    ),
+    "batch": Step(3, batches.batch, {"size": SIZES, "drop_last": FLAGS}),
+    "batch padded": Step(4, batches.batch, {"size": SIZES, "drop_last": FLAGS, "pad": ["longest"], "columns": COLUMNS}),
+    "batch and collate": Step(
+        0.7,
+        batches.batch_and_collate,
+        {"size": SIZES, "fn": edits(f.measure)},
+        lambda p, _, size, fn: p.batch(size).collate(fn),
+    ),
+    "collate": Step(1.5, maps.collate, {"fn": edits(f.measure)}),
+    "unbatch": Step(5, batches.unbatch, {}),
+    "cache": Step(4, orders.cache, {}, lambda p, job: p.cache(job.folder / "cache")),
+    "save and load": Step(1.5, orders.save_and_load, {}, save_and_load),
+    "mix": Step(
+        1.5,
+        orders.mix,
+        {TWIN: None, "weights": WEIGHTS, "seed": SEEDS},
+        lambda p, _, twin, weights, seed: tl.mix({"a": p, "b": twin}, weights, seed),
+    ),
+    "concat": Step(1.5, orders.concat, {TWIN: None}, lambda p, _, twin: tl.concat([p, twin])),
+    "zip": Step(
+        1,
+        orders.zip_with_scores,
+        {"scores": (1, 5, 100)},
+        lambda p, _, scores: tl.zip([p, tl.from_arrays({"score": np.arange(scores)}).repeat()]),
+    ),
+    "prefetch": Step(1, maps.unchanged, {"depth": (1, 4), "workers": (1, 2)}),
+}
+TOKEN_STEPS = ["map", "select", "rename", "crop", "pad", "with_labels", "with_decoder_inputs", "pack", "batch padded"]
