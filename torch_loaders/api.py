@@ -21,23 +21,20 @@ from .core.node import Node
 from .core.state.cursor import Cursor
 from .core.state.feed import Feed
 from .formats.csv.format import Csv
-from .formats.hdf5.source import Hdf5Source
-from .formats.jsonl.format import JsonLines
+from .formats.hdf5 import Hdf5Source
+from .formats.jsonl import JsonLines
 from .formats.megatron import Megatron
 from .formats.parquet import Parquet
 from .formats.records.codec import check_features
-from .formats.records.folder import write_folder
-from .formats.records.source import Records, one_folder
+from .formats.records.source import Records, one_folder, write_folder
 from .formats.text import PlainText
 from .io.file_format import check_columns
 from .io.paths import PathsLike, check_paths, is_url
 from .pipe import Pipe
-from .sources.arrays import ArrayRows, as_column
 from .sources.files import FileList, FileStream
-from .sources.huggingface.indexed import HuggingFaceRows
-from .sources.huggingface.stream import HuggingFaceStream
+from .sources.huggingface import HuggingFaceRows, HuggingFaceStream
 from .sources.iterable import IterableRows
-from .sources.memory import DatasetRows, SequenceRows
+from .sources.memory import ArrayRows, DatasetRows, SequenceRows, as_column
 from .transforms.concat import concat as concat_nodes
 from .transforms.mix.indexed import Mix
 from .transforms.mix.schedule import Schedule, parse_weights

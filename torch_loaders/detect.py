@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from .api import load, read_csv, read_hdf5, read_jsonl, read_megatron, read_parquet, read_records, read_text
 from .cache.saved_folder import MANIFEST
-from .formats.records.folder import METADATA
+from .formats.records.source import METADATA
 from .io.paths import check_paths, expand_paths
 from .pipe import Pipe
 

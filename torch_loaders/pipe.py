@@ -32,8 +32,9 @@ from .frameworks.arrays import ToDevice, to_numpy, to_tensors
 from .frameworks.dataloader import PipeDataPipe, before_workers_start
 from .frameworks.hints import explains_arguments, no_such_method
 from .frameworks.loader import Loader
+from .inspection.display import as_html, as_text
 from .inspection.head import Head, head
-from .inspection.overview import overview_html, overview_text
+from .inspection.overview import overview
 from .inspection.profile import Profile, profile
 from .inspection.schema import Schema, schema
 from .inspection.summary import Summary, summary
@@ -574,10 +575,10 @@ class Pipe(IterableDataset[Any]):
         return schema(self._current().node)
 
     def __repr__(self) -> str:
-        return overview_text(self._feed, self._cursor)
+        return as_text(overview(self._feed, self._cursor))
 
     def _repr_html_(self) -> str:
-        return overview_html(self._feed, self._cursor)
+        return as_html(overview(self._feed, self._cursor))
 
     # Python's protocols
 

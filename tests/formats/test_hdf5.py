@@ -10,7 +10,7 @@ import torch_loaders as tl
 from tests.ranks import run_ranks
 from tests.support import ids, items, plain
 from torch_loaders import read_hdf5
-from torch_loaders.formats.hdf5 import file as hdf5_file
+from torch_loaders.formats import hdf5 as hdf5_file
 
 STORAGE = {
     "contiguous": {},

@@ -8,8 +8,8 @@ import pytest
 
 from tests.formats.reading import numbered, read_with_resumes, rows_of, small_blocks, typed, until_error, write  # noqa: F401
 from torch_loaders.core.ragged import Ragged
-from torch_loaders.formats.jsonl import rows as json_rows
-from torch_loaders.formats.jsonl.format import JsonLines
+from torch_loaders.formats import jsonl as json_rows
+from torch_loaders.formats.jsonl import JsonLines
 
 ROWS = [
     {"id": index, "text": f"é\u2028😀 {index}\u0085\x0c", "date": "2024-01-02", "zip": "007"} for index in range(40)

@@ -102,7 +102,7 @@ UNDER_A_CAP = """
 import resource, sys
 from torch_loaders.core.errors import DataError
 from torch_loaders.formats.csv.format import Csv
-from torch_loaders.formats.jsonl.format import JsonLines
+from torch_loaders.formats.jsonl import JsonLines
 from torch_loaders.formats.text import PlainText
 from torch_loaders.io.source_file import SourceFile
 

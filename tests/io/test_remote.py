@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 import torch_loaders as tl
 from tests.s3 import HOST, SECRET, FaultyProxy, bucket  # noqa: F401
 from torch_loaders.core.errors import DataError
-from torch_loaders.formats.jsonl.format import JsonLines
+from torch_loaders.formats.jsonl import JsonLines
 from torch_loaders.formats.parquet import Parquet
 from torch_loaders.io import read_ahead, remote
 from torch_loaders.io.paths import expand_paths

@@ -12,7 +12,7 @@ import pytest
 import torch_loaders as tl
 from tests.formats.reading import read_with_resumes, small_blocks, write  # noqa: F401
 from torch_loaders.formats.csv.format import Csv
-from torch_loaders.formats.jsonl.format import JsonLines
+from torch_loaders.formats.jsonl import JsonLines
 from torch_loaders.formats.text import PlainText
 
 # ruff: noqa: F811 (fixtures are imported)

@@ -8,7 +8,7 @@ import pytest
 import torch_loaders as tl
 from tests.ranks import run_ranks
 from tests.support import ids, through_json, write_files
-from torch_loaders.formats.jsonl.format import JsonLines
+from torch_loaders.formats.jsonl import JsonLines
 
 pytestmark = pytest.mark.filterwarnings("ignore:this shuffled pipe ran")
 

@@ -15,9 +15,8 @@ import pyarrow as pa
 import xxhash
 
 from ..core.errors import DataError
-from ..io.mapping import map_file
 from ..io.paths import is_url
-from ..io.source_file import SourceFile
+from ..io.source_file import SourceFile, map_file
 from .disk import CannotWrite, drafting, dump_checked, read_checked, write_atomically, write_if_possible, writing
 from .keys import hash_texts
 from .layout import CACHE_FORMAT, Record

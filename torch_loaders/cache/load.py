@@ -14,8 +14,7 @@ from ..core.node import lazy
 from ..core.ragged import Array
 from ..core.role import Role
 from .disk import write_if_possible
-from .downloads import Downloads
-from .fetched import FetchedSegments
+from .downloads import Downloads, FetchedSegments
 from .folder import CacheFolder
 from .layout import Record
 from .leases import Lease, name_of_keys

@@ -15,7 +15,7 @@ import xxhash
 from ..core.column import to_column
 from ..core.columns import ITEM, Columns
 from ..core.errors import DataError
-from ..io.mapping import map_file
+from ..io.source_file import map_file
 from .layout import FILE, LINE, Record, Schema, common_schema, layout_of, narrowed
 
 SEGMENT_BYTES = 24 << 20

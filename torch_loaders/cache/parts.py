@@ -14,7 +14,7 @@ from ..core.columns import Columns, Origin, Reader, Span
 from ..core.errors import RowError
 from ..core.indexed import Indexed, Link, merge_readers
 from ..core.node import Node, Traits, lazy
-from ..core.ragged import Array, groups
+from ..core.ragged import Array, groups, locate
 from ..core.role import Role, check_aligned
 from ..core.tape import Tape, cut_offsets
 from .layout import FILE, LINE, Record
@@ -209,8 +209,8 @@ class _SegmentTape(Tape):
     def row_at(self, tokens: Array) -> Array:
         if (index := self.store.index(self.names[0], len(tokens))) is not None:
             return np.searchsorted(index, tokens, "right") - 1
-        segments = np.searchsorted(self.tokens, tokens, "right") - 1
-        rows, inside = self.store.rows[segments], tokens - self.tokens[segments]
+        segments, inside = locate(self.tokens, tokens)
+        rows = self.store.rows[segments]
         for offsets, where in self.store.offsets(segments, self.names[0]):
             rows[where] += offsets.searchsorted(inside[where], "right") - 1
         return rows

@@ -15,9 +15,8 @@ from typing import Any
 import filelock
 
 from ..core.errors import DataError
-from ..io.mapping import map_file
 from ..io.paths import check_paths, is_url
-from ..io.source_file import SourceFile
+from ..io.source_file import SourceFile, map_file
 from .disk import drafting, dump_checked, load_checked, writing
 from .layout import SAVED_FORMAT, Record
 

@@ -14,7 +14,7 @@ import xxhash
 
 from ..core.columns import Reader
 from ..core.errors import DataError
-from ..core.ragged import Array, Ragged, groups, offsets_of
+from ..core.ragged import Array, Ragged, groups, locate, offsets_of
 from .layout import FILE, LINE, Layout, Record, Schema
 
 _MOST_MAPPED = 16_384  # Linux allows a process 65,530 maps
@@ -91,8 +91,7 @@ class Segments:
 
     def locate(self, rows: Array) -> tuple[Array, Array]:
         """Each row's segment, and its number there."""
-        segments = np.searchsorted(self.rows, rows, "right") - 1
-        return segments, rows - self.rows[segments]
+        return locate(self.rows, rows)
 
     def place(self, segment: int) -> tuple[int, int]:
         """A segment's part, and its number there."""

@@ -20,6 +20,12 @@ def offsets_of(lengths: Array | Sequence[int]) -> Array:
     return offsets
 
 
+def locate(offsets: Array, positions: Array) -> tuple[Array, Array]:
+    """For each position, the range between two offsets that holds it, and its place in that range."""
+    ranges = offsets.searchsorted(positions, "right") - 1
+    return ranges, positions - offsets[ranges]
+
+
 def spread(starts: Array, lengths: Array) -> Array:
     """The ranges `starts[i] .. starts[i] + lengths[i]`, one after another."""
     offsets = offsets_of(lengths)

@@ -15,8 +15,7 @@ from ..core.node import Node, Traits, lazy
 from ..core.ragged import Array, Ragged
 from ..core.role import TOKENS
 from ..core.tape import Tape
-from ..io.mapping import map_bytes
-from ..io.source_file import SourceFile
+from ..io.source_file import SourceFile, map_bytes
 from ..sources.files import FileSource
 
 _MAGIC = b"MMIDIDX\0\0"

@@ -12,7 +12,7 @@ from ..core.errors import DataError
 from ..core.pace import Pacer
 from ..io import compression
 from ..io.arrow_columns import columns_from_arrow
-from ..io.file_format import Block, FileFormat, changed_options, check_columns
+from ..io.file_format import Block, FileFormat, check_columns
 from ..io.read_ahead import PlannedFile
 from ..io.source_file import SourceFile, unreadable
 
@@ -26,9 +26,6 @@ class Parquet(FileFormat):
     def __init__(self, columns: Any = None, on_error: str = "raise") -> None:
         super().__init__(on_error)
         self.columns = check_columns(columns)
-
-    def options(self) -> dict[str, Any]:
-        return changed_options(columns=(self.columns, None), on_error=(self.on_error, "raise"))
 
     def read(self, file: SourceFile, mark: Any = None) -> Iterator[Block]:
         """A mark is the number of rows before the block."""

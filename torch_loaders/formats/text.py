@@ -12,7 +12,7 @@ import numpy as np
 from ..core.columns import Columns
 from ..core.errors import check_choice
 from ..io import text_file
-from ..io.file_format import Block, changed_options
+from ..io.file_format import Block
 from ..io.text_file import Lines, TextFile, TextFormat, decode, over_limit
 
 _BLANK_LINES = re.compile(rb"(\n\s*\n)")
@@ -25,9 +25,6 @@ class PlainText(TextFormat):
         super().__init__(on_error, encoding)
         check_choice("by", by, ("line", "paragraph", "file"))
         self.by, self.row_is_file = by, by == "file"
-
-    def options(self) -> dict[str, Any]:
-        return changed_options(by=(self.by, "line"), on_error=(self.on_error, "raise"), encoding=(self.encoding, None))
 
     def parse(self, text: TextFile, mark: Any) -> Iterator[Block]:
         if self.by == "file":

@@ -19,7 +19,7 @@ from ..core.state.feed import Feed, Start
 from ..io.file_format import SKIPS
 from ..io.paths import is_url
 from ..tokenize import files
-from .display import Block, Line, Table, as_html, as_text, counted, shortened
+from .display import Block, Line, Table, counted, shortened
 from .head import columns_table, item_blocks
 from .tokens import decoders_in
 from .tree import first_items, knows_lengths, outline, private_copy
@@ -33,15 +33,7 @@ _MOST_BYTES = 4 << 20
 _MOST_FAULTS = 100
 
 
-def overview_text(feed: Feed, cursor: Cursor) -> str:
-    return as_text(_blocks(feed, cursor))
-
-
-def overview_html(feed: Feed, cursor: Cursor) -> str:
-    return as_html(_blocks(feed, cursor))
-
-
-def _blocks(feed: Feed, cursor: Cursor) -> list[Block]:
+def overview(feed: Feed, cursor: Cursor) -> list[Block]:
     """Never raises: a fault in the data is shown in place of the rows."""
     blocks: list[Block] = []
     try:

@@ -32,7 +32,7 @@ def _convert(array: Any) -> Column:
     kind = array.type
     if pa.types.is_dictionary(kind):
         return _convert(array.cast(kind.value_type))
-    if not (_is_dense(kind) or (_is_list(kind) and _is_dense(kind.value_type))):
+    if not (_is_dense(kind) or (is_list(kind) and _is_dense(kind.value_type))):
         return array.to_pylist()
     if isinstance(array, pa.ChunkedArray):
         if pa.types.is_list(kind) and array.num_chunks > 1:  # joined, the offsets may pass 32 bits
@@ -43,7 +43,7 @@ def _convert(array: Any) -> Column:
     return _with_nulls(array) if whole is None else whole
 
 
-def _is_list(kind: Any) -> bool:
+def is_list(kind: Any) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind)
 
 
@@ -64,7 +64,7 @@ def _without_nulls(array: Any) -> Any:
             return None
         axes = kind.permutation or range(len(kind.shape))
         return flat.reshape(len(array), *kind.shape).transpose(0, *(axis + 1 for axis in axes))
-    if not (_is_list(kind) or pa.types.is_fixed_size_list(kind)):
+    if not (is_list(kind) or pa.types.is_fixed_size_list(kind)):
         return array.to_numpy(zero_copy_only=False)
     if (values := _without_nulls(array.flatten())) is None:
         return None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -38,8 +40,12 @@ class FileFormat(Recipe):
         raise NotImplementedError
 
     def options(self) -> dict[str, Any]:
-        """The arguments that change the rows, as JSON, without those left at their defaults."""
-        raise NotImplementedError
+        """The arguments that change the rows, as JSON, without those left at their defaults.
+
+        They are the constructor's, kept in attributes of the same names. States and cache keys depend on their order.
+        """
+        kind: type = type(self)
+        return {name: value for name, default in _defaults(kind) if (value := getattr(self, name)) != default}
 
     def __init__(self, on_error: str = "raise") -> None:
         check_choice("on_error", on_error, ("raise", "skip"))
@@ -79,6 +85,6 @@ def check_columns(columns: Any, name: str = "columns") -> list[str] | None:
     return sorted(names) if isinstance(columns, set | frozenset) else names
 
 
-def changed_options(**pairs: tuple[Any, Any]) -> dict[str, Any]:
-    """Of `name=(value, default)` pairs, the values that differ from their default."""
-    return {name: value for name, (value, default) in pairs.items() if value != default}
+@functools.cache
+def _defaults(kind: type) -> list[tuple[str, Any]]:
+    return [(name, parameter.default) for name, parameter in inspect.signature(kind).parameters.items()]

@@ -39,10 +39,7 @@ class RemoteFile(SourceFile):
     """An object behind a URL. Its file system is looked up at each use, so that forks share no connection."""
 
     options: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False, compare=False)  # may hold secrets
-
-    @property
-    def is_local(self) -> bool:
-        return False
+    is_local = False
 
     def refreshed(self) -> SourceFile:
         fs, name = filesystem(self.path, self.options)

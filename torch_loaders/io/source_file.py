@@ -1,4 +1,4 @@
-"""`SourceFile`: one file as it was when it was listed, and which files a listing includes."""
+"""`SourceFile`: one file as it was when it was listed, read or mapped; and which files a listing includes."""
 
 from __future__ import annotations
 
@@ -10,7 +10,11 @@ import stat
 from threading import Event
 from typing import BinaryIO
 
+import numpy as np
+import pyarrow as pa
+
 from ..core.errors import DataError
+from ..core.ragged import Array
 
 # Named one by one: a rule such as "starts with _" would silently drop __init__.py or _part1.jsonl.
 _NOT_DATA = re.compile(
@@ -27,6 +31,7 @@ class SourceFile:
     path: str
     size: int
     stamp: str  # changes whenever the content may have
+    is_local = True
 
     @classmethod
     def local(cls, path: str) -> SourceFile:
@@ -37,10 +42,6 @@ class SourceFile:
         if not stat.S_ISREG(info.st_mode):
             raise DataError(f"{path}: not a regular file, so it cannot be read more than once")
         return cls(path, info.st_size, f"{info.st_size}-{info.st_mtime_ns}-{info.st_ctime_ns}-{info.st_ino}")
-
-    @property
-    def is_local(self) -> bool:
-        return True
 
     def refreshed(self) -> SourceFile:
         """The same file as it is now."""
@@ -76,3 +77,20 @@ def unreadable(path: str, error: BaseException) -> DataError:
     if isinstance(error, FileNotFoundError):
         return DataError(f"{path}: no such file")
     return DataError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error!s} ({type(error).__name__})")
+
+
+def map_file(path: str | os.PathLike[str]) -> pa.Buffer:
+    """Unlike Python's `mmap`, this holds no descriptor, so thousands can be open."""
+    with pa.memory_map(os.fsencode(path)) as file:
+        return file.read_buffer()
+
+
+def map_bytes(file: SourceFile) -> Array:
+    """The file as read-only uint8."""
+    try:
+        data = np.frombuffer(map_file(file.path), np.uint8)
+    except OSError as error:
+        raise unreadable(file.path, error) from error
+    if len(data) != file.size:
+        raise DataError(f"{file.path}: the file has {len(data)} bytes, but had {file.size} when it was listed")
+    return data

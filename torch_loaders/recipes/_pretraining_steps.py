@@ -15,8 +15,7 @@ from ..core.node import lazy
 from ..core.ragged import Array, Ragged
 from ..core.role import check_aligned
 from ..core.stage import Stage
-from ..formats.hdf5.file import Hdf5File, dataset_names, open_hdf5
-from ..formats.hdf5.source import Hdf5Source
+from ..formats.hdf5 import Hdf5File, Hdf5Source, dataset_names, open_hdf5
 from ..io.paths import PathsLike
 from ..io.source_file import SourceFile
 from ..transforms.batch import Batch

@@ -15,7 +15,7 @@ from ..core.errors import check_int, import_extra
 from ..core.ragged import Array
 from ..extend import node_of
 from ..pipe import Pipe
-from ..sources.arrays import ArrayRows
+from ..sources.memory import ArrayRows
 from ..tokenize.source import TokenizerSource
 from ..tokenize.stage import Tokenize
 

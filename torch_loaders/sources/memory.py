@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
+import mmap
+import os
+from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 import xxhash
 
 from ..cache.values import dump_value
-from ..core.column import copy_row
-from ..core.columns import Columns
+from ..core.column import NUMERIC_KINDS, Column, copy_row, is_tensor, to_column
+from ..core.columns import Columns, Span
 from ..core.errors import DataError, annotate
 from ..core.indexed import Indexed
-from ..core.node import Traits, lazy
+from ..core.node import Recipe, Traits, lazy
 from ..core.ragged import Array
-from ..io.identity import evenly
+from ..io.paths import check_paths, is_url
+from ..io.source_file import SourceFile, map_bytes, unreadable
+from .files import evenly
 
 _SAMPLED_ROWS = 256
 
@@ -87,3 +92,146 @@ class DatasetRows(SequenceRows, stored_as="DatasetRows"):
         if len(found) != len(numbers):
             raise DataError(f"{self.label()}: __getitems__ returned {len(found)} rows for {len(numbers)}")
         return Columns.from_rows(found)
+
+
+def as_column(name: str, array: Any) -> Any:
+    if isinstance(array, os.PathLike) or (isinstance(array, str) and array.lower().endswith((".npy", ".npz"))):
+        return NpyFile(array)
+    if is_tensor(array) and array.ndim:
+        try:
+            return array.detach().cpu().numpy()
+        except TypeError:  # bfloat16 and the like, which numpy lacks
+            return list(array)
+    if isinstance(array, list | tuple | range):
+        return array
+    if isinstance(array, str | bytes) or not getattr(array, "shape", ()):
+        raise TypeError(
+            f"column {name!r} must be an array, a list or a .npy file, with one value a row, not {array!r:.60}"
+        )
+    return by_reference(np.asarray(array))
+
+
+class ArrayRows(InMemory, stored_as="ArrayRows"):
+    name = "from_arrays"
+
+    def __init__(self, columns: dict[str, Any]) -> None:
+        self.columns = columns
+        self.npy_files = {name: column for name, column in columns.items() if isinstance(column, NpyFile)}
+        self.npy_paths = [file.path for file in self.npy_files.values()]
+        if not self.npy_files:
+            self.prepare()
+
+    @lazy
+    def arrays(self) -> dict[str, Any]:
+        arrays = {
+            name: column.array if isinstance(column, NpyFile | MappedArray) else column
+            for name, column in self.columns.items()
+        }
+        counts = {name: len(array) for name, array in arrays.items()}
+        if len(set(counts.values())) > 1:
+            message = f"the columns of from_arrays() must have one length, not {counts}"
+            raise DataError(f"{', '.join(self.npy_paths)}: {message}") if self.npy_paths else ValueError(message)
+        return arrays
+
+    def prepare(self) -> None:
+        _ = self.arrays
+
+    def label(self) -> str:
+        return f"from_arrays({self.npy_paths})" if self.npy_paths else super().label()
+
+    @property
+    def length(self) -> int:
+        return len(next(iter(self.arrays.values())))
+
+    def column_names(self) -> list[str]:
+        return list(self.columns)
+
+    def take(self, rows: Array, epoch: int) -> Columns:
+        return Columns({name: _take(array, rows) for name, array in self.arrays.items()}, len(rows))
+
+    def trace(self, row: int, epoch: int) -> list[Span]:
+        return [Span(next(iter(self.npy_paths), None), None, row)]
+
+    def source_files(self) -> Sequence[SourceFile]:
+        return [npy.file for npy in self.npy_files.values()]
+
+    def current(self, relist: bool) -> Self:
+        if not relist or all(file == file.refreshed() for file in self.source_files()):
+            return self
+        reopened = {name: npy.replaced() for name, npy in self.npy_files.items()}
+        return self.replaced(columns=self.columns | reopened, npy_files=reopened)
+
+    def key(self) -> Any:
+        return self.name, self.arrays | {name: npy.file for name, npy in self.npy_files.items()}
+
+
+def _take(array: Any, rows: Array) -> Column:
+    if not isinstance(array, np.ndarray):
+        return to_column([copy_row(array[row]) for row in rows.tolist()])
+    taken = array[rows]
+    if taken.dtype.kind in NUMERIC_KINDS:
+        return taken if taken.dtype.isnative else taken.astype(taken.dtype.newbyteorder("="))
+    return to_column(list(map(copy_row, list(taken) if taken.dtype.kind in "mMV" else taken.tolist())))
+
+
+class NpyFile(Recipe):
+    """A `.npy` file, mapped on first use."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        (self.path,) = check_paths(path)
+        if is_url(self.path):
+            raise ValueError(f"from_arrays() maps local files, not {self.path}: download it first")
+
+    @lazy
+    def file(self) -> SourceFile:
+        return SourceFile.local(self.path)
+
+    @lazy
+    def array(self) -> Array:
+        data = map_bytes(self.file)
+        if data[:2].tobytes() == b"PK":
+            raise DataError(f"{self.path}: an .npz archive cannot be mapped: pass dict(np.load(path)) to from_arrays()")
+        try:
+            layout = np.lib.format.open_memmap(self.path, "r")  # refuses arrays of objects, which are pickles
+        except OSError as error:
+            raise unreadable(self.path, error) from error
+        except Exception as error:  # a damaged header fails in numpy's parser, in many ways
+            raise DataError(f"{self.path}: not a whole .npy file of plain values: {error}") from None
+        if not layout.ndim:
+            raise DataError(f"{self.path}: the file holds a single value, not rows")
+        return np.ndarray(layout.shape, layout.dtype, data, layout.offset, layout.strides)
+
+
+class MappedArray:
+    """A view of the user's `np.memmap`. It is pickled as its place in the file, for as long as the file is there."""
+
+    def __init__(self, array: Array, path: str, offset: int) -> None:
+        self.array, self.path, self.offset, self.inode = array, path, offset, _inode(path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.inode is None or self.inode != _inode(self.path):
+            return np.asarray, (self.array,)
+        return _map_again, (self.path, self.offset, self.array.shape, self.array.dtype, self.array.strides)
+
+
+def by_reference(array: Array) -> Array | MappedArray:
+    """A `MappedArray` if the array's memory is a file's."""
+    root: Any = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    # What is written to a copy-on-write map never reaches the file.
+    if isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.filename and root.mode != "c":
+        offset = root.offset + array.ctypes.data - root.ctypes.data
+        return MappedArray(array, os.fspath(root.filename), offset) if array.size else array
+    return array
+
+
+def _inode(path: str) -> int | None:
+    try:
+        return os.stat(path).st_ino
+    except OSError:
+        return None
+
+
+def _map_again(path: str, offset: int, shape: Any, dtype: Any, strides: Any) -> MappedArray:
+    return MappedArray(np.ndarray(shape, dtype, map_bytes(SourceFile.local(path)), offset, strides), path, offset)

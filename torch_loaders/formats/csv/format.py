@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
+import io
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...core.columns import Columns
 from ...core.errors import DataError, check_int
+from ...io import text_file
 from ...io.compression import Damaged
-from ...io.file_format import Block, changed_options, check_columns
-from ...io.text_file import TextFile, TextFormat, check_decoded, decode
-from .cells import CellReader, Cells, split_lines
-from .header import SampleRow, find_header, sample_rows
+from ...io.file_format import Block, check_columns
+from ...io.text_file import Lines, TextFile, TextFormat, check_decoded, decode, over_limit
+from .header import MAX_CELL_CHARS, QUOTE_ADVICE, Header, SampleRow, csv_module, find_header, sample_rows
 from .values import ColumnType, first_non_number, infer_type
 
 
@@ -46,29 +48,17 @@ class Csv(TextFormat):
         super().__init__(on_error, encoding)
         if not (types is None or types is str or isinstance(types, Mapping)):
             raise TypeError(f"types must be str, or a dict such as {{'label': int}}, not {types!r}")
-        self.all_text = types is str
-        self.types: dict[str, type] = dict(types) if isinstance(types, Mapping) else {}
-        if wrong := [kind for kind in self.types.values() if kind not in (str, int, float, bool)]:
+        self.declared: dict[str, type] = dict(types) if isinstance(types, Mapping) else {}
+        if wrong := [kind for kind in self.declared.values() if kind not in (str, int, float, bool)]:
             raise ValueError(f"a column's type must be str, int, float or bool, not {wrong[0]!r}")
         if delimiter is not None and (not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n'):
             raise ValueError(f"delimiter must be one character, and no quote or line end, not {delimiter!r}")
+        self.types = "str" if types is str else {name: kind.__name__ for name, kind in self.declared.items()} or None
         self.columns = check_columns(columns)
         self.delimiter = delimiter
         self.quoted = bool(quoted)
         self.names = check_columns(names, "names")
         self.header_line = None if header_line is None else check_int("header_line", header_line, 1)
-
-    def options(self) -> dict[str, Any]:
-        return changed_options(
-            columns=(self.columns, None),
-            on_error=(self.on_error, "raise"),
-            types=("str" if self.all_text else {name: kind.__name__ for name, kind in self.types.items()}, {}),
-            delimiter=(self.delimiter, None),
-            quoted=(self.quoted, True),
-            names=(self.names, None),
-            header_line=(self.header_line, None),
-            encoding=(self.encoding, None),
-        )
 
     def parse(self, text: TextFile, mark: Any) -> Iterator[Block]:
         head = text.head if text.head_is_whole else text.head[: text.head.rfind(b"\n") + 1]
@@ -98,11 +88,11 @@ class Csv(TextFormat):
             if index not in unnamed:
                 name = name or f"column_{index + 1}"
                 places[name + "_" * (name in places or name in header[index + 1 :])] = index
-        if absent := [name for name in [*(self.columns or ()), *self.types] if name not in places]:
+        if absent := [name for name in [*(self.columns or ()), *self.declared] if name not in places]:
             raise DataError(f"{path}: no column {absent[0]!r} (the header has {list(places)!r:.300})")
         wanted = {}
         for name in self.columns or places:
-            declared = str if self.all_text else self.types.get(name)
+            declared = str if self.types == "str" else self.declared.get(name)
             try:
                 kind = infer_type(samples[places[name]], declared, delimiter)
             except ValueError as error:
@@ -152,3 +142,93 @@ def _all_at_once(table: _Table, cells: Cells) -> Columns | None:
     except ValueError:
         return None
     return Columns(stored, len(cells.lines))
+
+
+class Cells(NamedTuple):
+    """The rows that start in one block of lines."""
+
+    flat: list[str]  # row after row: a list for each row would keep the garbage collector busy
+    widths: list[int]
+    lines: list[int]
+    mark: Any
+    maybe_undecodable: bool
+
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
+        bounds = pairwise(accumulate(self.widths, initial=0))
+        return zip(self.lines, (self.flat[start:stop] for start, stop in bounds), strict=True)
+
+
+class CellReader:
+    """Runs the parser over a file's blocks of lines. A quoted cell may span any number of them."""
+
+    def __init__(self, text: TextFile, header: Header, faults: TextFormat) -> None:
+        self.text, self.header, self.faults = text, header, faults
+        self.block = Lines(b"", 0, 0)  # the one that the parser is in
+        self.line = 0  # on which the next or unfinished row starts
+        self.open_bytes = 0  # in the blocks that the unfinished row has run through
+        self.undecodable_until = 0  # a line
+
+    def read(self, mark: Any) -> Iterator[Cells]:
+        base = self.line = self.text.start(mark)[1]
+        reader = csv_module().reader(chain.from_iterable(self._lines(mark)), **self.header.dialect)
+        while True:
+            flat: list[str] = []
+            widths, lines, failure, start, at_end = [], [], None, self.line, False
+            try:
+                for cells in reader:
+                    if cells:
+                        flat += cells
+                        widths.append(len(cells))
+                        lines.append(self.line)
+                    self.line = base + reader.line_num
+                    if self.block.first > start:
+                        break
+                else:
+                    at_end = True
+            except (csv_module().Error, Damaged, DataError) as error:
+                failure = error
+            if flat:
+                yield Cells(flat, widths, lines, mark, start < self.undecodable_until)
+            if at_end:
+                return
+            if failure:
+                self._skip_row(failure, base + reader.line_num)
+            mark, self.open_bytes = self.block.mark(self.line - self.block.first), 0
+
+    def _skip_row(self, error: Exception, next_line: int) -> None:
+        """Reports the row that the parser refused. Raises if reading cannot go on after it."""
+        if isinstance(error, Damaged | DataError):
+            raise error
+        span = f" (the row runs to line {next_line - 1})" if next_line - 1 > self.line else ""
+        # The parser tells its errors apart by their words alone. After these two, no one knows where a row starts.
+        if "field limit" in str(error):
+            raise Damaged(f"a cell is longer than the limit of {MAX_CELL_CHARS:,} characters{span}", self.line)
+        if "end of data" in str(error):
+            raise Damaged(f"a quote is never closed{span}; {QUOTE_ADVICE}", self.line)
+        cause = f"a quote is out of place{span}; {QUOTE_ADVICE}"
+        if "new-line" in str(error):
+            cause = f"a carriage return stands in a cell that is not quoted{span}"
+        self.faults.bad_row(self.text.path, self.line, cause)
+        self.line = next_line
+
+    def _lines(self, mark: Any) -> Iterator[list[str]]:
+        expected = self.line
+        for block in self.text.blocks(mark, self.faults):
+            if self.open_bytes > text_file.MAX_LINE_BYTES:
+                raise Damaged(f"the row in line {self.line} is {over_limit()}; a quote may be left open")
+            self.open_bytes += len(block.data)
+            try:
+                lines = split_lines(decode(block.data)) or ["\n"]
+            except UnicodeDecodeError:
+                lines = split_lines(decode(block.data, "surrogateescape"))
+                self.undecodable_until = block.first + len(lines)
+            # Blank lines stand in for the header and for lines too long to read, so that the parser's count holds.
+            before = min(max(self.header.data_line - block.first, 0), len(lines))
+            lines[:before] = ["\n"] * before
+            yield ["\n"] * (block.first - expected)
+            self.block, expected = block, block.first + len(lines)
+            yield lines
+
+
+def split_lines(text: str) -> list[str]:
+    return io.StringIO(text, newline="\n").readlines()

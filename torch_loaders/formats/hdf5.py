@@ -1,4 +1,4 @@
-"""Rows of one HDF5 file. No handle outlives a call, so forks, threads and pickles have none to share."""
+"""`read_hdf5`: rows of HDF5 files. No handle outlives a call, so forks, threads and pickles have none to share."""
 
 from __future__ import annotations
 
@@ -14,17 +14,77 @@ from typing import Any, NamedTuple
 import cachetools
 import numpy as np
 
-from ...core.column import NUMERIC_KINDS, Column, take_column
-from ...core.columns import Columns
-from ...core.errors import DataError, LoaderError, import_extra
-from ...core.ragged import Array, Ragged, groups
-from ...io.arrow_columns import WIDENED
-from ...io.source_file import SourceFile
+from ..core.column import NUMERIC_KINDS, Column, take_column
+from ..core.columns import Columns, Span
+from ..core.errors import DataError, LoaderError, import_extra
+from ..core.indexed import Indexed
+from ..core.node import lazy
+from ..core.ragged import Array, Ragged, groups, locate, offsets_of
+from ..io.arrow_columns import WIDENED
+from ..io.file_format import check_columns
+from ..io.paths import PathsLike
+from ..io.source_file import SourceFile
+from ..sources.files import FileSource
 
 _SMALLEST_BLOCK = 1 << 16  # bytes, as are the next three
 _SMALLEST_IN_ORDER = 1 << 22
 _LARGEST_BLOCK = 1 << 24
 _CACHED = 64 << 20
+
+
+class Hdf5Source(FileSource, Indexed, stored_as="Hdf5Source"):
+    stores_lengths = True
+
+    def __init__(self, paths: PathsLike, columns: Any = None, storage_options: dict[str, Any] | None = None) -> None:
+        super().__init__(paths, storage_options)
+        self.columns = check_columns(columns)
+
+    def open_file(self, file: SourceFile) -> Hdf5File:
+        return Hdf5File(file, self.columns, in_order=self.is_partition)
+
+    def read_file(self, table: Hdf5File, rows: Array) -> Columns:
+        return table.take(rows)
+
+    @lazy
+    def tables(self) -> list[Hdf5File]:
+        return [self.open_file(file) for file in self.files]
+
+    @lazy
+    def firsts(self) -> Array:
+        """The number of each file's first row, and last the total."""
+        return offsets_of([table.count for table in self.tables])
+
+    def prepare(self) -> None:
+        _ = self.firsts
+
+    @property
+    def length(self) -> int:
+        return int(self.firsts[-1])
+
+    def take(self, rows: Array, epoch: int) -> Columns:
+        by_file = groups(locate(self.firsts, rows)[0])
+        parts = [self.read_file(self.tables[file], rows[where] - self.firsts[file]) for file, where in by_file]
+        return Columns.merge(parts, np.concatenate([rows[:0], *(where for _, where in by_file)]))
+
+    def lengths(self, rows: Array, epoch: int, name: str) -> Array:
+        fields = [table.fields.get(name) for table in self.tables]
+        widths = [field.shape[1] for field in fields if field and len(field.shape) > 1]
+        if len(widths) < len(fields):
+            return super().lengths(rows, epoch, name)
+        return np.array(widths, np.int64)[locate(self.firsts, rows)[0]]
+
+    def trace(self, row: int, epoch: int) -> list[Span]:
+        file, inside = map(int, locate(self.firsts, np.array(row)))
+        return [Span(self.files[file].path, None, inside)]
+
+    def label(self) -> str:
+        return f"read_hdf5({self.shown_paths()}{f', columns={self.columns}' if self.columns else ''})"
+
+    def order(self) -> str:
+        return f"read_hdf5({self.identity})"
+
+    def key(self) -> Any:
+        return "read_hdf5", self.columns, self.files
 
 
 class Field(NamedTuple):

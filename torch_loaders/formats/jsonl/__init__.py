@@ -1,1 +1,0 @@
-"""JSON Lines, and JSON files that hold an array of objects."""
