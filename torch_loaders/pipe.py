@@ -90,6 +90,7 @@ class Pipe(IterableDataset[Any]):
 
     # Transforms of rows
 
+    @explains_arguments
     def map(self, fn: Callable[[Any], Any], *, workers: int = 0, processes: bool = False) -> Pipe:
         """Replace each item by `fn(item)`. With `workers`, that many threads or processes call it, in order.
 
@@ -98,6 +99,7 @@ class Pipe(IterableDataset[Any]):
         """
         return self._then(parallel_map, Map(fn), workers, processes)
 
+    @explains_arguments
     def map_batches(self, fn: Callable[[Any], Any], *, workers: int = 0, processes: bool = False) -> Pipe:
         """Like `map`, for many rows at once: a dict of columns in, a dict of columns of the same length out.
 
@@ -119,6 +121,7 @@ class Pipe(IterableDataset[Any]):
         """
         return self._then(parallel_map, RandomMap(fn, seed), workers, processes)
 
+    @explains_arguments
     def filter(self, fn: Callable[[Any], Any]) -> Pipe:
         """Keep the items for which `fn` is true. The result is a stream.
 
@@ -127,6 +130,7 @@ class Pipe(IterableDataset[Any]):
         """
         return self._then(Filter, fn)
 
+    @explains_arguments
     def flat_map(self, fn: Callable[[Any], Iterable[Any]]) -> Pipe:
         """Replace each item by the items of `fn(item)`, which are made as they are needed. The result is a stream.
 
@@ -173,6 +177,7 @@ class Pipe(IterableDataset[Any]):
         """
         return self._staged(Rename(names))
 
+    @explains_arguments
     def tokenize(
         self,
         tokenizer: Any,
@@ -259,6 +264,7 @@ class Pipe(IterableDataset[Any]):
 
     # Transforms of the order
 
+    @explains_arguments
     def cache(self, directory: Folder | None = None, version: Any = None, *, workers: int | None = None) -> Pipe:
         """The same rows as an indexed pipe, built on first use and memory-mapped from then on.
 
@@ -288,6 +294,7 @@ class Pipe(IterableDataset[Any]):
         node = self._node_for_transform()[0].current(relist=True)
         save(node, directory, epoch=self.epoch, overwrite=overwrite, workers=workers, storage_options=storage_options)
 
+    @explains_arguments
     def shuffle(self, seed: int = 0, *, buffer: int | None = None, window: int | None = None) -> Pipe:
         """A new order in each epoch.
 
@@ -307,6 +314,7 @@ class Pipe(IterableDataset[Any]):
         """
         return self._then(shuffle.Reorder, indices)
 
+    @explains_arguments
     def repeat(self, times: int | None = None) -> Pipe:
         """One epoch after another, `times` of them or without end.
 
@@ -373,6 +381,7 @@ class Pipe(IterableDataset[Any]):
         parts = split(self._node_for_transform()[0], seed, fractions)
         return {name: self._then(lambda _, part: part, part) for name, part in parts.items()}
 
+    @explains_arguments
     def shard(
         self,
         rank: int | None = None,
@@ -394,6 +403,7 @@ class Pipe(IterableDataset[Any]):
             check_not_divided(self._feed.node)
         return self._then(shard.shard, rank, world_size, tail, by, topology)
 
+    @explains_arguments
     def batch(
         self, size: int, drop_last: bool = False, *, pad: str | None = None, columns: Sequence[str] | None = None
     ) -> Pipe:
@@ -406,6 +416,7 @@ class Pipe(IterableDataset[Any]):
         """
         return self._then(batch.batch, size, drop_last, pad, columns)
 
+    @explains_arguments
     def collate(self, fn: Callable[[list[Any]], Any]) -> Pipe:
         """Make each batch by calling `fn` on its list of rows.
 
@@ -424,6 +435,7 @@ class Pipe(IterableDataset[Any]):
 
     # Delivery: these share the epoch and the position of the pipe that they wrap
 
+    @explains_arguments
     def prefetch(self, depth: int = 4, workers: int = 1, processes: bool = False) -> Pipe:
         """Make up to `depth` items ahead, in threads or processes. The order never depends on `workers`.
 
@@ -691,23 +703,6 @@ class Pipe(IterableDataset[Any]):
 
     def _delivered(self, feed: Feed) -> Pipe:
         return Pipe(feed, self._cursor)
-
-
-for _name in (
-    "map",
-    "map_batches",
-    "filter",
-    "flat_map",
-    "tokenize",
-    "cache",
-    "shuffle",
-    "repeat",
-    "shard",
-    "batch",
-    "collate",
-    "prefetch",
-):
-    setattr(Pipe, _name, explains_arguments(getattr(Pipe, _name)))
 
 
 def _rebuild(feed: bytes, cursor: Cursor, topology: Topology | None) -> Pipe:

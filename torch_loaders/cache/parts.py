@@ -11,12 +11,11 @@ import numpy as np
 
 from ..core.column import Column
 from ..core.columns import Columns, Origin, Reader, Span
-from ..core.errors import RowError
 from ..core.indexed import Indexed, Link, merge_readers
 from ..core.node import Node, Traits, lazy
 from ..core.ragged import Array, groups, locate
 from ..core.role import Role, check_aligned
-from ..core.tape import Tape, cut_offsets
+from ..core.tape import Offsets, Tape, cut
 from .layout import FILE, LINE, Record
 from .segments import Segments
 
@@ -96,10 +95,8 @@ class Parts(Indexed):
         if not self.segments.sequences.issuperset(names):
             return super().plan_spans(rows, starts, stops, epoch, names)
         extents = {name: self._extents(rows, name) for name in names}
-        try:
+        with self.naming_faults(rows, epoch):
             check_aligned({name: ends - begins for name, (_, begins, ends) in extents.items()})
-        except RowError as error:
-            raise self.fault(error, rows, epoch) from None
         spans = {name: (segments, begins + starts, begins + stops) for name, (segments, begins, _) in extents.items()}
         return self.joined_reader(spans, np.arange(len(rows) + 1))
 
@@ -227,5 +224,5 @@ class _SegmentTape(Tape):
     def plan(self, starts: Array, stops: Array) -> Reader:
         if not self.aligned:  # the slower way, row by row, finds the row to blame
             return super().plan(starts, stops)
-        pieces = cut_offsets(starts, stops, self.tokens)
+        pieces = cut(starts, stops, Offsets(self.tokens))
         return self.node.joined_reader(dict.fromkeys(self.names, pieces[:3]), pieces.offsets)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
@@ -11,12 +12,12 @@ import numpy as np
 from .columns import Columns, Reader
 from .columns import Span as Span
 from .errors import DataError, RowError, check_int
-from .node import Node, lazy, names_of_children
+from .node import Node, lazy
 from .pace import READ_BYTES, Pacer
 from .permutation import derive, hash_rows
 from .ragged import Array, offsets_of
 from .role import check_none_left_out, ragged_beside
-from .tape import BlockTape, Tape
+from .tape import BlockTape, Offsets, Tape
 
 ENDLESS = 2**62
 """The length of an endless node, so that index arithmetic needs no special case. `traits.endless` tells."""
@@ -24,6 +25,7 @@ ENDLESS = 2**62
 
 _PLANNED_ROWS = 4096
 _USER_ROWS = 256
+_MEASURED_ROWS = 1 << 18
 
 _USER_SECONDS = 0.005  # a longer stretch of the user's code would drain the queue of a prefetch
 _MOST_READ_BYTES = 4 * READ_BYTES  # once widened
@@ -71,11 +73,6 @@ class Indexed(Node):
     item_limit = ENDLESS  # it gives no more items than this, however long its child is
 
     @property
-    def in_order(self) -> bool:
-        """Whether its first items are made of its child's first rows."""
-        return self.keeps_positions or self.keeps_items
-
-    @property
     def length(self) -> int:
         """The same in every epoch. A source must define it; any other node has its child's by default."""
         return int(self.child.length)
@@ -119,6 +116,14 @@ class Indexed(Node):
     def fault(self, error: RowError, rows: Array, epoch: int) -> DataError:
         return DataError(f"{self.describe(int(rows[error.index]), epoch)}: {error}")
 
+    @contextlib.contextmanager
+    def naming_faults(self, rows: Array, epoch: int) -> Iterator[None]:
+        """A block in which the fault of one of `rows` is raised with where that row came from."""
+        try:
+            yield
+        except RowError as error:
+            raise self.fault(error, rows, epoch) from None
+
     # A position is JSON, or None for the start. A node that only regroups its child's rows passes positions on to it,
     # so a state counts rows before `shard` and `batch`.
 
@@ -135,6 +140,8 @@ class Indexed(Node):
     def passes_positions(self) -> bool:
         """Whether `resumed` and `advance` ask its children, and do not count its own rows."""
         return self.keeps_positions or self.keeps_items
+
+    in_order = passes_positions  # whether its first items are made of its child's first rows
 
     def child_position(self, position: Any, epoch: int) -> Any:
         """How far the child has been read at `position`, or None if that cannot be said."""
@@ -158,10 +165,17 @@ class Indexed(Node):
         lengths = np.empty(len(rows), np.int64)
         for start in range(0, len(rows), 256):
             some = rows[start : start + 256]
-            try:
+            with self.naming_faults(some, epoch):
                 lengths[start : start + 256] = self.take(some, epoch).ragged(name).lengths
-            except RowError as error:
-                raise self.fault(error, some, epoch) from None
+        return lengths
+
+    def all_lengths(self, epoch: int, names: Sequence[str]) -> Array:
+        """For every row, the length of the longest of the columns `names`."""
+        lengths = np.zeros(self.length, np.int64)
+        for start in range(0, len(lengths), _MEASURED_ROWS):
+            some = lengths[start : start + _MEASURED_ROWS]
+            for name in names:
+                np.maximum(some, self.lengths(np.arange(start, start + len(some)), epoch, name), out=some)
         return lengths
 
     def plan_spans(self, rows: Array, starts: Array, stops: Array, epoch: int, names: Sequence[str]) -> Reader:
@@ -170,14 +184,12 @@ class Indexed(Node):
 
         def read(start: int, stop: int) -> Columns:
             columns = read_rows(start, stop)
-            try:
+            with self.naming_faults(rows[start:stop], epoch):
                 whole = ragged_beside(columns, names)
                 if self.column_names() is None:
                     check_none_left_out(columns, names)
                 if (short := np.flatnonzero(whole[names[0]].lengths < stops[start:stop])).size:
                     raise RowError("the row is shorter than when pack() measured it: add .cache()", int(short[0]))
-            except RowError as error:
-                raise self.fault(error, rows[start:stop], epoch) from None
             spans = {name: ragged.spans(starts[start:stop], stops[start:stop]) for name, ragged in whole.items()}
             return Columns(dict(spans), stop - start, {n: columns.dtypes[n] for n in names if n in columns.dtypes})
 
@@ -197,11 +209,8 @@ class Indexed(Node):
         return self.tape(0, names).total
 
     def make_tape(self, epoch: int, names: Sequence[str]) -> Tape:
-        step = 1 << 18
-        blocks = (np.arange(start, min(start + step, self.length)) for start in range(0, self.length, step))
-        lengths = [self.lengths(rows, epoch, names[0]) for rows in blocks]
-        offsets = offsets_of(np.concatenate(lengths) if lengths else [])
-        return BlockTape(self, epoch, names, np.array([0, self.length]), offsets[[0, -1]], lambda _: offsets)
+        offsets = Offsets(offsets_of(self.all_lengths(epoch, names[:1])))
+        return BlockTape(self, epoch, names, np.array([0, self.length]), offsets.starts[[0, -1]], lambda _: offsets)
 
     @lazy
     def _tapes(self) -> dict[Any, Tape]:
@@ -242,6 +251,11 @@ class Indexed(Node):
             done, planned = done + len(block), min(16 * planned, most_planned)
 
 
+def unpack(position: Any, counter: str) -> tuple[int, Any]:
+    """For a node whose position is a `counter` of its own and the position "of" its child: those two."""
+    return (check_int(counter, position[counter]), position["of"]) if position else (0, None)
+
+
 class Route(NamedTuple):
     """Rows `where` of a request are `rows` of `node` in `epoch`."""
 
@@ -255,15 +269,15 @@ class Routed(Indexed):
     """A node whose every row is some row of another node. Subclasses define `length` and `routes`."""
 
     stores_lengths = True
+    keeps_columns = True
 
     def routes(self, rows: Array, epoch: int) -> list[Route]:
         raise NotImplementedError
 
     def plan(self, rows: Array, epoch: int) -> Reader:
         routes = self.routes(rows, epoch)
-        return merge_readers(
-            [route.where for route in routes], [route.node.plan(route.rows, route.epoch) for route in routes]
-        )
+        readers = [route.node.plan(route.rows, route.epoch) for route in routes]
+        return merge_readers([route.where for route in routes], readers)
 
     def plan_spans(self, rows: Array, starts: Array, stops: Array, epoch: int, names: Sequence[str]) -> Reader:
         routes = self.routes(rows, epoch)
@@ -284,8 +298,6 @@ class Routed(Indexed):
             if (found := route.node.row_bytes(route.rows, route.epoch)) is not None:
                 sizes[route.where] = found
         return sizes
-
-    column_names = names_of_children
 
     def links(self, row: int, epoch: int) -> list[Link]:
         routes = self.routes(np.array([row]), epoch)

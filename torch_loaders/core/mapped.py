@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -16,7 +16,7 @@ from .counts import Counts, Listener
 from .errors import DataError, MissingColumn, RowError, UserFailure, annotate
 from .fillers import fillers_of, without_loss
 from .indexed import Indexed, Link
-from .node import Node, names_of_children
+from .node import Node
 from .pace import Pacer
 from .permutation import derive, hash_rows
 from .ragged import Array, Ragged
@@ -41,7 +41,22 @@ def raise_at(error: RowError | UserFailure, where: str, step: Node) -> NoReturn:
     if cause is error:
         raise DataError(f"{where}: {error}, in {step.label()}{hint}") from None
     annotate(cause, f"in {step.label()}, at {where}{hint}")
-    raise cause from cause.__cause__
+    context = cause.__context__
+    try:
+        raise cause from cause.__cause__
+    finally:
+        cause.__context__ = context  # not the failure that carried it
+
+
+class blaming(contextlib.AbstractContextManager[Any]):
+    """A block of `step` in which the fault of a row is raised with what `describe` says of its index."""
+
+    def __init__(self, step: Node, describe: Callable[[int], str]) -> None:
+        self.step, self.describe = step, describe
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, RowError | UserFailure):
+            raise_at(error, self.describe(error.index), self.step)
 
 
 class _Staged(Node):
@@ -152,11 +167,8 @@ class Mapped(_Staged, Indexed, stored_as="Mapped"):
 
         def read(start: int, stop: int) -> Columns:
             columns = read_child(start, stop)
-            try:
+            with blaming(self, lambda index: self.child.describe(int(rows[start + index]), epoch)):
                 return self.run(columns, None if keys is None else keys[start:stop])
-            except (RowError, UserFailure) as error:
-                failure = error
-            raise_at(failure, self.child.describe(int(rows[start + failure.index]), epoch), self)
 
         return read
 
@@ -205,11 +217,9 @@ class Mapped(_Staged, Indexed, stored_as="Mapped"):
         return lambda start, stop: read(start, stop).renamed(dict(zip(names, sources, strict=True)))
 
     def make_tape(self, epoch: int, names: Sequence[str]) -> Tape:
-        return (
-            self.child.tape(epoch, names)
-            if self._reads_through(names) == list(names)
-            else super().make_tape(epoch, names)
-        )
+        if self._reads_through(names) == list(names):
+            return self.child.tape(epoch, names)
+        return super().make_tape(epoch, names)
 
 
 class MappedStream(_Staged, Stream, stored_as="MappedStream"):
@@ -223,19 +233,10 @@ class MappedStream(_Staged, Stream, stored_as="MappedStream"):
         chunks = self.child.read(context, position)
         pacer = Pacer(max((self.stage.rows_at_once or 0) // self.traits.rows_per_item, 1))
         for chunk in paced(chunks, pacer) if self.stage.rows_at_once else chunks:
-            for mapped in self.run_chunk(chunk, context.epoch):
-                pacer.note(len(mapped.columns), mapped.columns.nbytes)
-                yield mapped
-
-    def run_chunk(self, chunk: Chunk, epoch: int) -> Iterator[Chunk]:
-        """The transformed chunk; or the rows before a bad one, and then its error."""
-        try:
-            for columns in self.transform(chunk.columns, epoch):
-                yield chunk._replace(columns=columns)
-            return
-        except (RowError, UserFailure) as error:
-            failure = error
-        raise_at(failure, chunk.columns.source.describe(failure.index), self)
+            with blaming(self, chunk.columns.source.describe):
+                for columns in self.transform(chunk.columns, context.epoch):
+                    pacer.note(len(columns), columns.nbytes)
+                    yield chunk._replace(columns=columns)
 
     def transform(self, columns: Columns, epoch: int) -> Iterator[Columns]:
         origin = columns.source
@@ -255,6 +256,7 @@ class Scan(Stream, stored_as="Scan"):
     """An indexed node, read in order. Reader k of n takes rows k, k + n, ..."""
 
     child: Indexed
+    keeps_columns = True
 
     def __init__(self, child: Indexed) -> None:
         self.child, self.traits = child, child.traits
@@ -278,11 +280,6 @@ class Scan(Stream, stored_as="Scan"):
             origin = Origin(node.row_keys(numbers, epoch, 0), np.broadcast_to(describer, len(numbers)), numbers + 1)
             yield Chunk(columns.with_origin(origin), done)
             done += len(columns)
-
-    def order(self) -> None:
-        return None
-
-    column_names = names_of_children
 
     def partitions(self) -> list[Node]:
         return [self.replaced(child=part) for part in self.child.partitions()]

@@ -93,6 +93,7 @@ class Step(Recipe):
     """How a node or a stage describes itself: to people, to saved states and to cache keys."""
 
     reshapes: Collection[str] = ()  # what it does to rows: any of "joined", "cut" and "padded"
+    keeps_columns = False  # it adds, drops and renames no column
 
     @property
     def is_ours(self) -> bool:
@@ -192,7 +193,7 @@ class Node(Step):
 
     def counters(self) -> Sequence[Counts]:
         """Where this step itself counts what it drops, cuts or repairs."""
-        return ()
+        return [counts] if isinstance(counts := vars(self).get("counts"), Counts) else []
 
     def uncounted(self, listener: Listener, skip_faults: bool = False) -> Self:
         """This step without its hold on the pipe's counts. A source tells `listener` what it skips or repairs."""
@@ -212,7 +213,8 @@ class Node(Step):
 
     def column_names(self) -> Collection[str] | None:
         """All columns that any row may have, if that is known without reading rows."""
-        return None
+        each = [child.column_names() for child in self.children] if self.keeps_columns else [None]
+        return None if None in each else list({name: None for names in each for name in names or ()})
 
     def for_sample(self) -> Node:
         """A node with the same kind of rows, to look at a few: alike on all ranks, and of no effect on any pass."""
@@ -258,14 +260,8 @@ class Node(Step):
     def check_signature(self, saved: list[Any]) -> None:
         """Raise `StateError` unless a position saved with that signature holds here."""
         own = self.resume_signature()
-        if (
-            saved
-            and own
-            and isinstance(saved[0], dict)
-            and isinstance(own[0], dict)
-            and saved[0].keys() & own[0].keys()
-        ):
-            shared = sorted(saved[0].keys() & own[0].keys())  # the sources of a mix may come and go
+        are_mixes = all(each and isinstance(each[0], dict) for each in (saved, own))
+        if are_mixes and (shared := sorted(saved[0].keys() & own[0].keys())):  # the sources may come and go
             saved, own = ([*({name: each[0][name]} for name in shared), *each[1:]] for each in (saved, own))
         if saved != own:
             theirs = [str(step) for step in saved if step not in own] or [" -> ".join(map(str, saved))]
@@ -294,12 +290,6 @@ def all_counters(node: Node) -> list[Counts]:
 def reshaped(node: Node) -> set[str]:
     """All that the steps up to `node` have done to its rows: see `Step.reshapes`."""
     return {kind for step in node.walk() for kind in step.reshapes}
-
-
-def names_of_children(node: Node) -> Collection[str] | None:
-    """`column_names` for a step that changes no column."""
-    each = [child.column_names() for child in node.children]
-    return None if None in each else list({name: None for names in each for name in names or ()})
 
 
 class Combined(Node):

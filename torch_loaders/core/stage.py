@@ -55,7 +55,7 @@ class Stage(Step):
 
     def column_names(self, upstream: Node) -> Collection[str] | None:
         """See `Node.column_names`."""
-        return None
+        return upstream.column_names() if self.keeps_columns else None
 
     def for_sample(self) -> Stage:
         """See `Node.for_sample`."""

@@ -49,11 +49,8 @@ class Context:
 
     def order_of(self, count: int) -> list[int]:
         """The order in which to read `count` files."""
-        return (
-            list(range(count))
-            if self.file_order is None
-            else permute(np.arange(count), count, self.file_order).tolist()
-        )
+        files = np.arange(count)
+        return list((files if self.file_order is None else permute(files, count, self.file_order)).tolist())
 
 
 class Chunk(NamedTuple):
@@ -161,6 +158,13 @@ def in_multiples(chunks: Iterable[Chunk], size: int) -> Iterator[Chunk]:
         held, count = [chunk.slice(stop, length)] if stop < length else [], length - stop
     if held:
         yield _joined(held)
+
+
+def in_runs(chunks: Iterable[Chunk], size: int) -> Iterator[tuple[Columns, Position]]:
+    """The same rows in runs of `size`, of which the last may be shorter, each with its position."""
+    for chunk in in_multiples(chunks, size):
+        for first in range(0, len(chunk.columns), size):
+            yield chunk.columns.slice(first, first + size), chunk.position(first)
 
 
 def _joined(chunks: list[Chunk]) -> Chunk:

@@ -28,20 +28,28 @@ class Pieces(NamedTuple):
     offsets: Array
 
 
-def cut(starts: Array, stops: Array, row_at: Callable[[Array], Array], start_of: Callable[[Array], Array]) -> Pieces:
+class Offsets(NamedTuple):
+    """Where each of some rows starts, and the last one ends. It answers as their `Tape` would."""
+
+    starts: Array
+
+    def row_at(self, tokens: Array) -> Array:
+        return self.starts.searchsorted(tokens, "right") - 1
+
+    def start_of(self, rows: Array) -> Array:
+        return self.starts[rows]
+
+
+def cut(starts: Array, stops: Array, tape: Tape | Offsets) -> Pieces:
     """The pieces of the non-empty ranges `starts[i]:stops[i]`."""
-    first = row_at(starts)
-    counts = row_at(stops - 1) - first + 1
+    first = tape.row_at(starts)
+    counts = tape.row_at(stops - 1) - first + 1
     rows = spread(first, counts)
-    begins, ends = start_of(rows), start_of(rows + 1)
+    begins, ends = tape.start_of(rows), tape.start_of(rows + 1)
     low = np.maximum(begins, np.repeat(starts, counts)) - begins
     high = np.minimum(ends, np.repeat(stops, counts)) - begins
     filled = high > low
     return Pieces(rows[filled], low[filled], high[filled], offsets_of(filled)[offsets_of(counts)])
-
-
-def cut_offsets(starts: Array, stops: Array, offsets: Array) -> Pieces:
-    return cut(starts, stops, lambda tokens: np.searchsorted(offsets, tokens, "right") - 1, offsets.__getitem__)
 
 
 class Tape:
@@ -57,7 +65,7 @@ class Tape:
         raise NotImplementedError
 
     def pieces(self, starts: Array, stops: Array) -> Pieces:
-        return cut(starts, stops, self.row_at, self.start_of)
+        return cut(starts, stops, self)
 
     def plan(self, starts: Array, stops: Array) -> Reader:
         """A reader whose row i is tokens `starts[i]:stops[i]`, in ragged columns."""
@@ -90,17 +98,17 @@ class BlockTape(Tape):
         names: Sequence[str],
         block_rows: Array,
         block_tokens: Array,
-        offsets_in: Callable[[int], Array],
+        inside_of: Callable[[int], Tape | Offsets],
     ) -> None:
         super().__init__(node, epoch, names, int(block_tokens[-1]))
         self.block_rows, self.block_tokens = block_rows, block_tokens
-        self.offsets_in = functools.lru_cache(maxsize=4)(offsets_in)
+        self.inside_of = functools.lru_cache(maxsize=4)(inside_of)
 
     def row_at(self, tokens: Array) -> Array:
         blocks = np.searchsorted(self.block_tokens, tokens, "right") - 1
         rows, inside = self.block_rows[blocks], tokens - self.block_tokens[blocks]
         for block, where in groups(blocks):
-            rows[where] += self.offsets_in(block).searchsorted(inside[where], "right") - 1
+            rows[where] += self.inside_of(block).row_at(inside[where])
         return rows
 
     def start_of(self, rows: Array) -> Array:
@@ -108,5 +116,5 @@ class BlockTape(Tape):
         tokens, inside = self.block_tokens[blocks], rows - self.block_rows[blocks]
         later = np.flatnonzero(inside)  # a block's first row needs no look-up
         for block, where in groups(blocks[later]):
-            tokens[later[where]] += self.offsets_in(block)[inside[later[where]]]
+            tokens[later[where]] += self.inside_of(block).start_of(inside[later[where]])
         return tokens

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 _METHODS = {
     "sharding_filter apply_sharding sharding_round_robin_dispatch split_by_node": "shard()",
@@ -57,11 +59,9 @@ def no_such_method(name: str) -> AttributeError:
     return AttributeError(f"a Pipe has no {name!r}" + (f": {remedy}" if remedy else ""))
 
 
-def explains_arguments(method: Callable[..., Any]) -> Callable[..., Any]:
+def explains_arguments(method: Method) -> Method:
     """The same method, whose error for another library's argument names ours."""
     known = inspect.signature(method).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
-        return method
 
     @functools.wraps(method)
     def explaining(*arguments: Any, **options: Any) -> Any:
@@ -70,4 +70,4 @@ def explains_arguments(method: Callable[..., Any]) -> Callable[..., Any]:
                 raise TypeError(f"{method.__name__}() takes no {name}=: {remedy}")
         return method(*arguments, **options)
 
-    return explaining
+    return cast(Method, explaining)

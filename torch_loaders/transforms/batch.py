@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from ..core.counts import Counts
 from ..core.errors import RowError, UserFailure, check_callable, check_choice, check_int
 from ..core.fillers import fillers_of, without_loss
 from ..core.indexed import Indexed, Link
-from ..core.mapped import raise_at, with_stage
+from ..core.mapped import blaming, raise_at, with_stage
 from ..core.node import Node, lazy
 from ..core.ragged import Array, Ragged, offsets_of, spread
 from ..core.role import Role
@@ -172,14 +172,8 @@ class _Batched(Node):
         return f"batch({self.size}{', drop_last=True' * self.drop_last})"
 
     def key(self) -> Any:
-        return (
-            (self.spec(), self.collate, self.pad.key())
-            if self.pad and not self.collate
-            else (self.spec(), self.collate)
-        )
-
-    def counters(self) -> Sequence[Counts]:
-        return [self.counts]
+        own = self.spec(), self.collate
+        return (*own, self.pad.key()) if self.pad and not self.collate else own
 
     def declared(self, name: str, guess: bool) -> Role | None:
         if self.collate:
@@ -225,11 +219,8 @@ class Batch(_Batched, Indexed, stored_as="Batch"):
             bounds = [offset - first for offset in offsets[start : stop + 1]]
             if not self.pad and not self.collate and (dense := _all_dense(columns)):
                 return _UncutBatches(columns, dense, bounds)
-            try:
+            with blaming(self, lambda index: self.child.describe(int(members[first + index]), epoch)):
                 return Columns.of_items(self.batches(columns, bounds))
-            except (RowError, UserFailure) as error:
-                failure = error
-            raise_at(failure, self.child.describe(int(members[first + failure.index]), epoch), self)
 
         return read
 
@@ -278,13 +269,8 @@ class StreamBatch(_Batched, Stream, stored_as="StreamBatch"):
         try:
             batches = self.batches(rows, [*range(0, len(rows), self.size), len(rows)])
         except (RowError, UserFailure) as error:
-            failure = error
-        else:
-            origin = rows.origin and rows.origin.take(slice(None, None, self.size))
-            yield chunk._replace(
-                columns=Columns.of_items(batches, origin), stride=chunk.stride * min(self.size, len(rows))
-            )
-            return
-        if good := failure.index - failure.index % self.size:
-            yield from self._batched(chunk.slice(0, good))
-        raise_at(failure, rows.source.describe(failure.index), self)
+            if good := error.index - error.index % self.size:
+                yield from self._batched(chunk.slice(0, good))
+            raise_at(error, rows.source.describe(error.index), self)
+        origin = rows.origin and rows.origin.take(slice(None, None, self.size))
+        yield chunk._replace(columns=Columns.of_items(batches, origin), stride=chunk.stride * min(self.size, len(rows)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,10 @@ import numpy as np
 from ..core.columns import Reader
 from ..core.indexed import ENDLESS, Indexed, Route, Routed, merge_readers
 from ..core.mapped import as_stream
-from ..core.node import Combined, Node, names_of_children
+from ..core.node import Combined, Node
 from ..core.ragged import Array, groups, offsets_of
 from ..core.stream import Chunk, Context, Stream
-from ..core.tape import Tape
+from ..core.tape import BlockTape, Tape
 from .limit import take
 from .rules import checked_inputs
 
@@ -28,13 +28,13 @@ def concat(nodes: Sequence[Node]) -> Node:
 
 
 class _Joined(Combined):
+    keeps_columns = True
+
     def spec(self) -> str:
         return f"concat({len(self.inputs)} pipes)"
 
     def partitions(self) -> list[Node]:
         return [part for node in self.inputs for part in node.partitions()]
-
-    column_names = names_of_children
 
 
 class Concat(_Joined, Routed, stored_as="Concat"):
@@ -63,37 +63,23 @@ class Concat(_Joined, Routed, stored_as="Concat"):
         return _ConcatTape(self, epoch, names)
 
 
-class _ConcatTape(Tape):
+class _ConcatTape(BlockTape):
+    """Each input that has rows is a block."""
+
     def __init__(self, node: Concat, epoch: int, names: Sequence[str]) -> None:
-        self.inputs = [each for each in node.inputs if each.length]
-        self.rows = offsets_of([each.length for each in self.inputs])
-        self.tokens = offsets_of([each.total_tokens(names) for each in self.inputs])
-        super().__init__(node, epoch, names, int(self.tokens[-1]))
-
-    def _tape(self, number: int) -> Tape:
-        return self.inputs[number].tape(self.epoch, self.names)
-
-    def row_at(self, tokens: Array) -> Array:
-        rows = np.empty_like(tokens)
-        for number, where in groups(np.searchsorted(self.tokens, tokens, "right") - 1):
-            rows[where] = self.rows[number] + self._tape(number).row_at(tokens[where] - self.tokens[number])
-        return rows
-
-    def start_of(self, rows: Array) -> Array:
-        numbers = np.searchsorted(self.rows, rows, "right") - 1
-        tokens, inside = self.tokens[numbers], rows - self.rows[numbers]
-        later = np.flatnonzero(inside)
-        for number, where in groups(numbers[later]):
-            tokens[later[where]] += self._tape(number).start_of(inside[later[where]])
-        return tokens
+        inputs = [each for each in node.inputs if each.length]
+        self.tape_of: Callable[[int], Tape] = lambda number: inputs[number].tape(epoch, names)
+        rows = offsets_of([each.length for each in inputs])
+        tokens = offsets_of([each.total_tokens(names) for each in inputs])
+        super().__init__(node, epoch, names, rows, tokens, self.tape_of)
 
     def plan(self, starts: Array, stops: Array) -> Reader:
         """A range within one input is left to that input's tape, which may be faster than reading by pieces."""
-        numbers = np.searchsorted(self.tokens, starts, "right") - 1
-        numbers[stops > self.tokens[numbers + 1]] = -1
+        numbers = np.searchsorted(self.block_tokens, starts, "right") - 1
+        numbers[stops > self.block_tokens[numbers + 1]] = -1
         places, readers = [], []
         for number, where in groups(numbers):
-            plan, first = (super().plan, 0) if number < 0 else (self._tape(number).plan, self.tokens[number])
+            plan, first = (super().plan, 0) if number < 0 else (self.tape_of(number).plan, self.block_tokens[number])
             places.append(where)
             readers.append(plan(starts[where] - first, stops[where] - first))
         return merge_readers(places, readers)

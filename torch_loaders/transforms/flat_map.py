@@ -11,8 +11,8 @@ from ..core.batches import batch_to_rows
 from ..core.column import copy_row
 from ..core.columns import Columns
 from ..core.errors import UserFailure
-from ..core.mapped import raise_at
-from ..core.node import Node, names_of_children
+from ..core.mapped import blaming
+from ..core.node import Node
 from ..core.pace import ROWS_AT_ONCE, Pacer
 from ..core.permutation import hash_rows
 from ..core.stream import Chunk, Context, in_lists, paced
@@ -36,15 +36,11 @@ class _Expanded(WithFunction):
         inputs, outputs = Pacer(max(ROWS_AT_ONCE // self.child.traits.rows_per_item, 1)), Pacer(_MOST_MADE)
         for chunk in paced(self.child.read(context, mark), inputs):
             inputs.note(len(chunk.columns), chunk.columns.nbytes)
-            made, failure = 0, None
-            try:
+            made = 0
+            with blaming(self, chunk.columns.source.describe):
                 for columns in self.expand(chunk.columns, outputs):
                     yield Chunk(columns, chunk.position(), made)
                     made += len(columns)
-            except UserFailure as error:
-                failure = error
-            if failure:
-                raise_at(failure, chunk.columns.source.describe(failure.index), self)
 
     def partitions(self) -> list[Node]:
         return [self.replaced(child=part) for part in self.child.partitions()]
@@ -53,7 +49,7 @@ class _Expanded(WithFunction):
 class Filter(_Expanded, stored_as="Filter"):
     step = "filter"
     declared = Node.declared
-    column_names = names_of_children
+    keeps_columns = True
 
     def expand(self, columns: Columns, pacer: Pacer) -> Iterator[Columns]:
         try:

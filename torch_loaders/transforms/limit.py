@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..core.errors import check_int
-from ..core.indexed import Indexed, Remainder, Route, View
-from ..core.node import Node, Traits, names_of_children
+from ..core.indexed import Indexed, Remainder, Route, View, unpack
+from ..core.node import Node, Traits
 from ..core.ragged import Array
 from ..core.stream import Chunk, Context, Stream, keep_lane
 
@@ -45,11 +45,11 @@ class Take(View, stored_as="Take"):
         return [Route(self.child, epoch, rows)]
 
     def resumed(self, position: Any, epoch: int) -> Indexed:
-        taken, inner = _unpack(position)
+        taken, inner = unpack(position, "taken")
         return Take(self.child.resumed(inner, epoch), max(self.count - taken, 0))
 
     def advance(self, position: Any, count: int, epoch: int) -> Any:
-        taken, inner = _unpack(position)
+        taken, inner = unpack(position, "taken")
         count = min(count, self.resumed(position, epoch).length)
         return {"taken": taken + count, "of": self.child.advance(inner, count, epoch)}
 
@@ -58,10 +58,6 @@ class Take(View, stored_as="Take"):
 
     def resume_signature(self) -> list[Any]:
         return [*self.child.resume_signature(), "take"]  # without the count: a run may be extended
-
-
-def _unpack(position: Any) -> tuple[int, Any]:
-    return (check_int("taken", position["taken"]), position["of"]) if position else (0, None)
 
 
 class Skip(Remainder, stored_as="Skip"):
@@ -88,7 +84,7 @@ class StreamRange(Stream, stored_as="StreamRange"):
     """Rows `start:stop` of the undivided stream, so that they are the same rows under any number of workers."""
 
     child: Stream
-    column_names = names_of_children
+    keeps_columns = True
     keeps_items = True
 
     def __init__(self, child: Any, start: int, stop: int | None) -> None:

@@ -93,11 +93,10 @@ class Map(Stage):
         return self.replaced(fn=detached(self.fn))
 
     def __call__(self, columns: Columns, keys: Array | None) -> Columns:
-        return self.run_on(columns.rows())
-
-    def run_on(self, *arguments: Any) -> Columns:
+        rows = columns.rows()
+        rngs = [] if keys is None else [generators(keys)]
         try:
-            return self.gather(map_rows(self.fn, *arguments))
+            return self.gather(map_rows(self.fn, rows, *rngs))
         except UserFailure as failure:
             failure.finished = self.gather(failure.results)
             raise
@@ -121,10 +120,6 @@ class RandomMap(Map):
     def __init__(self, fn: Callable[..., Any], seed: int) -> None:
         super().__init__(fn)
         self.seed = check_int("seed", seed, None)
-
-    def __call__(self, columns: Columns, keys: Array | None) -> Columns:
-        assert keys is not None
-        return self.run_on(columns.rows(), generators(keys))
 
     def order(self) -> str:
         return f"random_map(seed={self.seed})"

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..core.columns import Reader
 from ..core.errors import DataError, check_int
-from ..core.indexed import ENDLESS, Indexed, Route, View
+from ..core.indexed import ENDLESS, Indexed, Route, View, unpack
 from ..core.node import Node
 from ..core.ragged import Array, groups
 from ..core.stream import Chunk, Context, Lane, Stream
@@ -87,12 +87,12 @@ class Repeat(_Repeated, View, stored_as="Repeat"):
         return super().plan(rows, epoch)
 
     def resumed(self, position: Any, epoch: int) -> Indexed:
-        lap, inner = _unpack(position)
+        lap, inner = unpack(position, "lap")
         head = self.child.resumed(inner, self.epoch_of(lap, epoch))
         return self.replaced(child=self.child.resumed(None, epoch), head=head, first_lap=lap)
 
     def advance(self, position: Any, count: int, epoch: int) -> Any:
-        lap, inner = _unpack(position)
+        lap, inner = unpack(position, "lap")
         count = min(count, self.resumed(position, epoch).length)
         left = self.child.resumed(inner, self.epoch_of(lap, epoch)).length
         if count >= left and self.child.length and (self.times is None or lap < self.times):
@@ -105,10 +105,6 @@ class Repeat(_Repeated, View, stored_as="Repeat"):
 
     def make_tape(self, epoch: int, names: Sequence[str]) -> Tape:
         return _RepeatedTape(self, epoch, names)
-
-
-def _unpack(position: Any) -> tuple[int, Any]:
-    return (check_int("lap", position["lap"]), position["of"]) if position else (0, None)
 
 
 class _RepeatedTape(Tape):

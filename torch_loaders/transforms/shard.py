@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -82,9 +82,6 @@ class Sharded(Node):
 
     def shard_lane(self) -> Lane:
         return self.lane
-
-    def counters(self) -> Sequence[Counts]:
-        return [self.counts]
 
     def label(self) -> str:
         arguments = [f"rank={self.given.number}, world_size={self.given.total}"] if self.given else []

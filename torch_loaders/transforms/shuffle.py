@@ -13,12 +13,12 @@ import xxhash
 from ..core.columns import Reader
 from ..core.errors import DataError, check_int
 from ..core.indexed import Indexed, Route, Routed
-from ..core.node import Node, lazy, names_of_children
+from ..core.node import Node, lazy
 from ..core.pace import READ_BYTES
 from ..core.permutation import derive, hash_rows, permute
 from ..core.ragged import Array, offsets_of
-from ..core.stream import Chunk, Context, Stream, in_multiples
-from ..core.tape import BlockTape, Tape
+from ..core.stream import Chunk, Context, Stream, in_runs
+from ..core.tape import BlockTape, Offsets, Tape
 from .rules import unsharded
 
 DEFAULT_BUFFER = 10_000
@@ -153,8 +153,8 @@ class WindowShuffle(Shuffle, stored_as="WindowShuffle"):
         starts = offsets_of(block_tokens[self._source_blocks(np.arange(len(block_tokens)), epoch)])
         window_rows = np.append(np.arange(0, self.length, self.window), self.length)
 
-        def offsets_in(window: int) -> Array:
-            return offsets_of(self.lengths(np.arange(*window_rows[window : window + 2]), epoch, names[0]))
+        def offsets_in(window: int) -> Offsets:
+            return Offsets(offsets_of(self.lengths(np.arange(*window_rows[window : window + 2]), epoch, names[0])))
 
         return BlockTape(self, epoch, names, window_rows, starts[-(-window_rows // self.block)], offsets_in)
 
@@ -163,7 +163,7 @@ class BufferShuffle(Shuffled, Stream, stored_as="BufferShuffle"):
     """Permutes the files, then each run of `buffer` rows. A resume reads one run again, so a state holds no rows."""
 
     child: Stream
-    column_names = names_of_children
+    keeps_columns = True
 
     def __init__(self, child: Stream, seed: int, buffer: int) -> None:
         super().__init__(child, seed)
@@ -173,20 +173,17 @@ class BufferShuffle(Shuffled, Stream, stored_as="BufferShuffle"):
         return f"shuffle(seed={self.seed}, buffer={self.buffer})"
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
-        run, position = mark or (0, None)
+        first_run, position = mark or (0, None)
         watch = None if self.child.traits.shuffled else _weakness_watch(self.buffer)
         shuffled = dataclasses.replace(
             context, file_order=derive("files", *self.draw(context.epoch)), on_unshuffled=watch
         )
-        for chunk in in_multiples(self.child.read(shuffled, position), self.buffer):
-            for first in range(0, len(chunk.columns), self.buffer):
-                rows = chunk.columns.slice(first, first + self.buffer)
-                key = derive("buffer", *self.draw(context.epoch), *context.reader, run)
-                order = permute(np.arange(len(rows)), len(rows), key)
-                step = max(READ_BYTES * len(rows) // max(rows.nbytes, 1), 1)
-                for start in range(0, len(rows), step):
-                    yield Chunk(rows.take(order[start : start + step]), [run, chunk.position(first)], start)
-                run += 1
+        for run, (rows, at) in enumerate(in_runs(self.child.read(shuffled, position), self.buffer), first_run):
+            key = derive("buffer", *self.draw(context.epoch), *context.reader, run)
+            order = permute(np.arange(len(rows)), len(rows), key)
+            step = max(READ_BYTES * len(rows) // max(rows.nbytes, 1), 1)
+            for start in range(0, len(rows), step):
+                yield Chunk(rows.take(order[start : start + step]), [run, at], start)
 
     def for_sample(self) -> Node:
         return self.child.for_sample()

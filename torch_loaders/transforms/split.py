@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core.errors import check_int
 from ..core.indexed import Indexed, Route, View
-from ..core.node import Node, lazy, names_of_children
+from ..core.node import Node, lazy
 from ..core.permutation import derive
 from ..core.ragged import Array
 from ..core.stream import Chunk, Context, Stream, keep_lane
@@ -64,7 +64,7 @@ class StreamPart(_Part, Stream, stored_as="StreamPart"):
     """Every reader counts the rows of the whole stream, so a row is in the same part under any number of workers."""
 
     child: Stream
-    column_names = names_of_children
+    keeps_columns = True
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
         seen, position = mark or (0, None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection
 from typing import Any
 
 from ..core.columns import Columns
@@ -27,7 +26,8 @@ def parallel_map(node: Node, stage: Stage, workers: int = 0, processes: bool = F
         raise ValueError(
             "worker processes cannot use arrays on a device or in JAX: move this map before to_torch() or to_jax()"
         )
-    stage = stage.bind(node).replaced(options=f", workers={workers}" + (", processes=True" if processes else ""))
+    options = f", workers={workers}" + (", processes=True" if processes else "")
+    stage = stage.bind(node).replaced(options=options, spreadable=False)
     kind = ParallelMapped if isinstance(node, Indexed) else ParallelMappedStream
     return kind(node, stage).replaced(workers=workers, processes=bool(processes))
 
@@ -61,12 +61,10 @@ class _Unchanged(Stage):
     """The stage of a parallel node that only runs the steps before it."""
 
     sees_batches = True
+    keeps_columns = True
 
     def __call__(self, columns: Columns, keys: Array | None) -> Columns:
         return columns
 
     def source_of(self, name: str) -> str:
         return name
-
-    def column_names(self, upstream: Node) -> Collection[str] | None:
-        return upstream.column_names()

@@ -25,10 +25,6 @@ class ParallelMappedStream(ParallelStep, MappedStream, stored_as=MappedStream.st
 
     spans = 0
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.spreadable = False
-
     def _steps(self) -> list[Any]:
         """The steps that the workers run, first to last."""
         steps = [self.child if self.spans else self.serial()]

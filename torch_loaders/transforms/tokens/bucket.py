@@ -10,13 +10,13 @@ import numpy as np
 from ...core.columns import Columns, Reader
 from ...core.errors import RowError, check_int
 from ...core.indexed import Indexed, Link
-from ...core.mapped import raise_at
+from ...core.mapped import blaming
 from ...core.node import Node, lazy
 from ...core.ragged import Array, Ragged
 from ...core.role import SUPERVISION, TOKENS, Role
-from ...core.stream import Chunk, Context, Stream
+from ...core.stream import Chunk, Context, Stream, in_runs
 from ..batch import make_batches
-from .by_length import STREAM_RUN, all_lengths, plannable, runs_of
+from .by_length import STREAM_RUN, plannable
 from .groups import sequence_names
 from .pad import Padding
 
@@ -77,10 +77,8 @@ class _Bucketed(Node):
     def budgeted_names(self, columns: Columns) -> list[str]:
         """The main tokens, and any others, such as a decoder's targets, which may be longer."""
         main, *others = self.padding.required_groups(columns)
-        return [
-            main.head,
-            *(group.head for group in others if group.kind in ("tokens", "targets") or group.head == "labels"),
-        ]
+        longer = [group.head for group in others if group.kind in ("tokens", "targets") or group.head == "labels"]
+        return [main.head, *longer]
 
 
 class Bucket(_Bucketed, Indexed, stored_as="Bucket"):
@@ -90,11 +88,9 @@ class Bucket(_Bucketed, Indexed, stored_as="Bucket"):
     @lazy
     def batches(self) -> Ragged:
         rows = np.arange(self.child.length)
-        try:
+        with self.child.naming_faults(rows, 0):
             names = self.budgeted_names(self.child.take(rows[:1], 0)) if len(rows) else []
-            return plan_buckets(all_lengths(self.child, names), self.max_tokens)
-        except RowError as error:
-            raise self.child.fault(error, rows, 0) from None
+            return plan_buckets(self.child.all_lengths(0, names), self.max_tokens)
 
     def prepare(self) -> None:
         super().prepare()
@@ -115,10 +111,8 @@ class Bucket(_Bucketed, Indexed, stored_as="Bucket"):
         def read(start: int, stop: int) -> Columns:
             bounds = members.offsets[start : stop + 1]
             columns = read_rows(int(bounds[0]), int(bounds[-1]))
-            try:
+            with blaming(self, lambda index: self.child.describe(int(members.values[bounds[0] + index]), epoch)):
                 return Columns.of_items(make_batches(columns, (bounds - bounds[0]).tolist(), self.padding))
-            except RowError as error:
-                raise_at(error, self.child.describe(int(members.values[bounds[0] + error.index]), epoch), self)
 
         return read
 
@@ -130,16 +124,12 @@ class StreamBucket(_Bucketed, Stream, stored_as="StreamBucket"):
     rows_before_first = STREAM_RUN
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
-        for rows, start in runs_of(self.child, context, mark):
-            try:
+        for rows, start in in_runs(self.child.read(context, mark), STREAM_RUN):
+            with blaming(self, rows.source.describe):
                 lengths = np.max([rows.ragged(name).lengths for name in self.budgeted_names(rows)], axis=0)
                 batches = plan_buckets(lengths, self.max_tokens)
-            except RowError as error:
-                raise_at(error, rows.source.describe(error.index), self)
             for number, members in enumerate(batches.tolist()):
                 columns = rows.take(members)
-                try:
+                with blaming(self, columns.source.describe):
                     batch = make_batches(columns, [0, len(columns)], self.padding)
-                except RowError as error:
-                    raise_at(error, columns.source.describe(error.index), self)
                 yield Chunk(Columns.of_items(batch, columns.slice(0, 1).origin), start, number)

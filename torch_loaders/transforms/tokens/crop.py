@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ class Crop(GroupStage):
     """Each group of tokens gets a window of its own. A decoder's targets stay whole."""
 
     reshapes = ("cut",)
+    keeps_columns = True
 
     def __init__(self, length: int, seed: int, columns: Sequence[str] | None = None) -> None:
         super().__init__(columns)
@@ -70,9 +71,6 @@ class Crop(GroupStage):
                         "name the columns to cut with columns=",
                         int(cut[0]),
                     )
-
-    def column_names(self, upstream: Node) -> Collection[str] | None:
-        return upstream.column_names()
 
     def spec(self) -> str:
         return f"crop({self.length}, seed={self.seed})"

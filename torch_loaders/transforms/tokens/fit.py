@@ -12,12 +12,12 @@ from ...core.columns import Columns, Reader
 from ...core.counts import Listener, Place
 from ...core.errors import RowError, check_choice
 from ...core.indexed import Indexed
-from ...core.mapped import raise_at
+from ...core.mapped import blaming
 from ...core.node import Node, lazy
 from ...core.ragged import Array, Ragged, offsets_of, spread
-from ...core.stream import Chunk, Context, Stream
+from ...core.stream import Chunk, Context, Stream, in_runs
 from ...core.tape import Pieces, plan_pieces
-from .by_length import STREAM_RUN, all_lengths, plannable, runs_of
+from .by_length import STREAM_RUN, plannable
 from .packed_rows import IndexedPacked, Packed
 
 _CHUNK_TOKENS = 1 << 18
@@ -75,11 +75,9 @@ class Fit(_Fitted, IndexedPacked, stored_as="Fit"):
 
     @lazy
     def whole_plan(self) -> Pieces:
-        lengths = all_lengths(self.child, self.names[:1])
-        try:
+        lengths = self.child.all_lengths(0, self.names[:1])
+        with self.child.naming_faults(np.arange(len(lengths)), 0):
             return self.fitted(lengths, ("documents", len(lengths)))
-        except RowError as error:
-            raise self.child.fault(error, np.arange(len(lengths)), 0) from None
 
     def prepare(self) -> None:
         super().prepare()
@@ -109,12 +107,10 @@ class StreamFit(_Fitted, Stream, stored_as="StreamFit"):
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
         position, names = mark or (None, None)
         step = max(_CHUNK_TOKENS // self.row_length, 1)
-        for documents, start in runs_of(self.child, context, position):
+        for documents, start in in_runs(self.child.read(context, position), STREAM_RUN):
             names, documents = self.documents_of(documents, names)
-            try:
+            with blaming(self, documents.source.describe):
                 pieces = self.fitted(documents.ragged(names[0]).lengths)
-            except RowError as error:
-                raise_at(error, documents.source.describe(error.index), self)
             count = len(pieces.offsets) - 1
             for first in range(0, count, step):
                 some = _some_rows(pieces, np.arange(first, min(first + step, count)))

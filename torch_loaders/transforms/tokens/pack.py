@@ -14,7 +14,7 @@ from ...core.mapped import as_stream
 from ...core.node import Node, lazy
 from ...core.ragged import Array, Ragged
 from ...core.stream import Chunk, Context, Stream
-from ...core.tape import Pieces, cut_offsets
+from ...core.tape import Offsets, Pieces, cut
 from ..rules import check_known_lengths, check_rows, unsharded
 from ..shuffle import Shuffle
 from .fit import pack_fit
@@ -110,9 +110,9 @@ class StreamPack(_Concatenated, Stream, stored_as="StreamPack"):
             whole, tokens = tokens - tokens % self.row_length, tokens % self.row_length
             yield Chunk(self._rows(Columns.concat(held), used, whole), [position, used, names])
             # The cut falls in this chunk, because less than a row was held before it.
-            cut = int(offsets[-1]) - tokens
-            first = int(np.searchsorted(offsets, cut, "right")) - 1
-            position, used = chunk.position(first), cut - int(offsets[first])
+            end = int(offsets[-1]) - tokens
+            first = int(np.searchsorted(offsets, end, "right")) - 1
+            position, used = chunk.position(first), end - int(offsets[first])
             held = [held[-1].slice(first, len(documents))]
         if self.may_pad and tokens > 0:
             yield Chunk(self._rows(Columns.concat(held), used, tokens), [position, used, names])
@@ -121,5 +121,5 @@ class StreamPack(_Concatenated, Stream, stored_as="StreamPack"):
 
     def _rows(self, documents: Columns, used: int, tokens: int) -> Columns:
         bounds = np.append(np.arange(0, tokens, self.row_length), tokens)
-        pieces = cut_offsets(bounds[:-1] + used, bounds[1:] + used, documents.ragged(next(iter(documents))).offsets)
+        pieces = cut(bounds[:-1] + used, bounds[1:] + used, Offsets(documents.ragged(next(iter(documents))).offsets))
         return self.joined(documents, pieces, lambda ragged: Ragged(ragged.values[used : used + tokens].copy(), bounds))

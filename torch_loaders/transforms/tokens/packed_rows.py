@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from ...core.columns import Columns, Reader
 from ...core.counts import Counts
 from ...core.errors import DataError, RowError, check_int
 from ...core.indexed import Indexed, Link
-from ...core.mapped import raise_at
+from ...core.mapped import blaming
 from ...core.node import Node, lazy
 from ...core.permutation import hash_rows
 from ...core.ragged import Array, Ragged, offsets_of
@@ -50,9 +50,6 @@ class Packed(Node):
 
     def for_sample(self) -> Node:
         return self if isinstance(self, Indexed) else self.replaced(child=self.child.for_sample(), counts=Counts())
-
-    def counters(self) -> Sequence[Counts]:
-        return [self.counts]
 
     def declared(self, name: str, guess: bool) -> Role | None:
         return Role("labels") if name == "labels" else self.grouping.passed_on(name, guess)
@@ -140,15 +137,13 @@ class Packed(Node):
 
     def documents_of(self, rows: Columns, names: list[str] | None) -> tuple[list[str], Columns]:
         """For a stream: the columns to pack, which a sample decides, and those columns of `rows`, all ragged."""
-        try:
+        with blaming(self, rows.source.describe):
             if not names:  # not by `rows` alone: they may be a single one, and differ by worker and epoch
                 known = self.child.column_names() is not None or any(step.reads_once for step in self.child.running())
                 sample = [] if known else [self.grouping.sample]
                 names = self.names_to_pack(Columns.concat([rows, *sample]))
             check_none_left_out(rows, names)
             raggeds = ragged_beside(rows, names)
-        except RowError as error:
-            raise_at(error, rows.source.describe(error.index), self)
         dtypes = {name: rows.dtypes[name] for name in names if name in rows.dtypes}
         return names, Columns(dict(raggeds), len(rows), dtypes, rows.origin)
 
