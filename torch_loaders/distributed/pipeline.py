@@ -21,7 +21,7 @@ from ..core.node import Node
 from ..core.ragged import Array
 from ..core.state.feed import Feed, Start
 from ..core.stream import Chunk, Context, Lane, Position, Stream, make_origin
-from .exchange import exchange
+from .messages import exchange
 from .topology import Topology
 
 _CALL = "for_pipeline()"

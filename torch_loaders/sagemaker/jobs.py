@@ -15,7 +15,7 @@ from ..cache.disk import write_atomically
 from ..core.errors import DataError, LoaderError, StateError
 from ..core.node import Node
 from ..distributed import launcher
-from ..distributed.exchange import exchange
+from ..distributed.messages import exchange
 from ..distributed.topology import Topology
 from ..io.paths import check_paths, expand_paths
 
