@@ -220,12 +220,7 @@ def nothing_acts_at_a_distance(case):
             sibling.close()
         pipe.head(1)
         assert pipe.state_dict() == state
-        try:
-            assert_same(found + case.read(running, len(found)), expected)
-        except tl.WorkerError as error:
-            if "were closed" in str(error) and any(given.get("workers") for _, given in case.composition.steps):
-                pytest.xfail("closing a pipe ends the workers of a parallel map that it shares with another")
-            raise
+        assert_same(found + case.read(running, len(found)), expected)
 
 
 def the_cache_is_invisible(case):
