@@ -294,9 +294,10 @@ def test_rows_with_boundaries_get_no_attention_mask_when_packed_again(pipe_of, d
     assert set(items(packed.pack(4, drop_last=drop_last))[0]) == {"input_ids", "position_ids", "segment_ids"}
 
 
-def test_the_columns_to_pack_do_not_depend_on_the_first_row(pipe_of):
-    rows = pipe_of([{"input_ids": [5, 6]}, {"input_ids": [7, 0], "attention_mask": [1, 0]}])
-    assert [row["attention_mask"] for row in items(rows.pack(2))] == [[1, 1], [1, 0]]
+def test_the_columns_to_pack_do_not_depend_on_the_first_row():
+    rows = tl.from_iterable([{"input_ids": [5, 6]}, {"input_ids": [7, 0], "attention_mask": [1, 0]}])
+    for pipe in (rows, rows.filter(bool)):
+        assert [row["attention_mask"] for row in items(pipe.pack(2))] == [[1, 1], [1, 0]]
 
 
 def test_padding_that_rows_came_with_carries_no_loss_under_columns_too(pipe_of):
