@@ -132,8 +132,8 @@ def draw_composition(seed):
     for _ in range(60):
         (name,) = rng.choices(list(STEPS), weights)
         name = featured if featured not in dict(composition.steps) and rng.random() < 0.4 else name
-        longer = composition._replace(steps=(*composition.steps, (name, _draw_arguments(name, rng, model))))
         try:
+            longer = composition._replace(steps=(*composition.steps, (name, _draw_arguments(name, rng, model))))
             composition, model = longer, longer.checked(longer.model(model))
         except Unclear:
             continue

@@ -76,7 +76,11 @@ class Model:
     def some_rows(self):
         """The first rows that one rank alone would see."""
         values = (item.value for item in self.read(Pass()))
-        return list(islice((row for value in values for row in (rows_of(value) if self.batched else [value])), 100))
+        rows = (row for value in values for row in (rows_of(value) if self.batched else [value]))
+        try:
+            return list(islice(rows, 100))
+        except Fails:  # in an endless pipe, beyond the items that are compared
+            raise Unclear from None
 
     def unsharded(self):
         """For the steps that could leave ranks with unequal steps."""

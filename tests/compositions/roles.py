@@ -45,7 +45,7 @@ def _by_sample(name, heads, rows):
     rows = [row for row in rows if is_list(row.get(name))]
     only_if(len(rows) >= 6)  # with fewer, it matters which of them are sampled
     varies = len({len(row[name]) for row in rows}) > 1
-    if name == "labels" and any(row.get("decoder_attention_mask") is not None for row in rows):
+    if name == "labels" and any(other.startswith("decoder_") for row in rows for other in row):
         return "targets", name
     for head in heads:
         share = sum(len(row[name]) == len(row.get(head) or ()) for row in rows) / len(rows)
