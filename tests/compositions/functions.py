@@ -15,6 +15,7 @@ class Function:
     """`fn` with the constant 1001 in its code replaced, as if its author had edited it."""
 
     def __init__(self, fn, constant):
+        assert K in fn.__code__.co_consts or fn is labels_are_tokens
         self.name = f"{fn.__name__}[{constant}]"
         constants = tuple(constant if value == K else value for value in fn.__code__.co_consts)
         self.fn = types.FunctionType(fn.__code__.replace(co_consts=constants), fn.__globals__, fn.__name__)
@@ -92,4 +93,4 @@ def measure(rows):
 
 
 def rotating(epoch):
-    return [(3 * row + epoch) % 1001 for row in range(9)]
+    return (3 * np.arange(9) + epoch) % 1001
