@@ -312,3 +312,10 @@ def test_a_generator_that_can_be_read_once_loses_no_row_to_the_sample():
     tagged_rows = ({"input_ids": [number], "tags": [0]} for number in range(600))
     with pytest.raises(tl.DataError, match="same generator"):
         list(tl.from_iterable(lambda: tagged_rows).pack(1))
+
+
+def test_pack_says_that_it_drops_a_column_which_starts_late():
+    rows = [{"input_ids": [1] * (1 + number % 3)} for number in range(3000)]
+    rows[2000:] = [row | {"weights": [0.5] * len(row["input_ids"])} for row in rows[2000:]]
+    with pytest.warns(UserWarning, match="drops 'weights'"):
+        assert len(list(tl.from_iterable(lambda: iter(rows)).pack(6))) == 1000

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ...core.column import Column
+from ...core.column import Column, is_sequence, to_values
 from ...core.columns import Columns, Reader
 from ...core.counts import Counts
 from ...core.errors import DataError, RowError, check_int
@@ -17,9 +17,9 @@ from ...core.mapped import blaming
 from ...core.node import Node, lazy
 from ...core.permutation import hash_rows
 from ...core.ragged import Array, Ragged, offsets_of
-from ...core.role import IGNORED, SUPERVISION, Role, check_none_left_out, ragged_beside
+from ...core.role import IGNORED, SUPERVISION, Role, by_name, check_none_left_out, ragged_beside
 from ...core.tape import Pieces
-from .groups import Group, Grouping, has_boundaries, is_null
+from .groups import Group, Grouping, has_boundaries, is_null, sequence_names
 from .pad import INT64, Padding, padded, with_value
 
 _LONG_PIECE = 200  # from this mean length on, copying a slice for each piece is quicker
@@ -144,6 +144,8 @@ class Packed(Node):
                 names = self.names_to_pack(Columns.concat([rows, *sample]))
             check_none_left_out(rows, names)
             raggeds = ragged_beside(rows, names)
+        if not self.grouping.chosen:
+            _warn_of_late_columns(rows, names)
         dtypes = {name: rows.dtypes[name] for name in names if name in rows.dtypes}
         return names, Columns(dict(raggeds), len(rows), dtypes, rows.origin)
 
@@ -156,6 +158,16 @@ class Packed(Node):
             {name: join(documents.ragged(name)) for name in documents}, len(firsts), documents.dtypes, origin
         )
         return self.finish(rows, pieces.stops - pieces.starts, pieces.offsets)
+
+
+def _warn_of_late_columns(rows: Columns, names: list[str]) -> None:
+    """A column that the first rows lack is not packed. If it lines up at two lengths, that is no coincidence."""
+    for name in sequence_names(rows):
+        if name not in names and not by_name(name):
+            beside = zip(to_values(rows.stored[name]), np.diff(rows.ragged(names[0]).offsets), strict=True)
+            lengths = {(len(value), tokens) for value, tokens in beside if is_sequence(value)}
+            if len(lengths) > 1 and all(found == tokens for found, tokens in lengths):
+                warnings.warn(f"pack() drops {name!r}: give it to the first rows too, or select()", stacklevel=2)
 
 
 def _without_loss(joined: Columns, group: Group, where: Array | None, *kinds: str) -> Columns:
