@@ -23,7 +23,8 @@ LAYERS = [
     ["pipe"],
     ["api"],
     ["detect", "extend", "testing"],
-    ["recipes", "smp", "huggingface"],
+    ["recipes", "smp", "huggingface", "lightning"],
+    ["trl"],
     ["cli"],
     ["__init__", "__main__"],
 ]

@@ -7,12 +7,13 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import cloudpickle
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset, IterDataPipe
+from typing_extensions import Self
 
 from .cache.node import Cache
 from .cache.save import save

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from ..core.errors import check_int
 from ..core.indexed import Indexed, Link

@@ -7,7 +7,9 @@ import copy
 import dataclasses
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Generic, Self, TypeVar, overload
+from typing import Any, Generic, TypeVar, overload
+
+from typing_extensions import Self
 
 from .counts import Counts, Listener
 from .errors import StateError

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
+from typing_extensions import Self
 
 from ..core.columns import Columns, Span
 from ..core.counts import Counts, Listener

@@ -5,10 +5,11 @@ from __future__ import annotations
 import mmap
 import os
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import xxhash
+from typing_extensions import Self
 
 from ..cache.values import dump_value
 from ..core.column import NUMERIC_KINDS, Column, copy_row, is_tensor, to_column

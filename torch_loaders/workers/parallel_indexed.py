@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from ..core.columns import Columns, Reader
 from ..core.indexed import Indexed

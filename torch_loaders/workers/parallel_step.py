@@ -6,7 +6,9 @@ import contextlib
 import functools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
+
+from typing_extensions import Self
 
 from ..core.columns import Columns
 from ..core.counts import Counts

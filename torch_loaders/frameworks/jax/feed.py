@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
+from typing_extensions import Self
 
 from ...core.errors import DataError
 from ...core.fillers import without_loss
