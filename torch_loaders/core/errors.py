@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import importlib
 import operator
+import sys
 from collections.abc import Collection, Sequence
 from types import ModuleType
 from typing import Any
+
+from packaging.version import Version
 
 
 class LoaderError(Exception):
@@ -73,9 +76,31 @@ def check_callable(name: str, value: Any) -> None:
         raise TypeError(f"{name} needs a function, not {value!r}")
 
 
-def import_extra(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or say which extra brings it."""
+def import_extra(module: str, extra: str, at_least: str | None = None, feature: str | None = None) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it, or that `feature` needs version `at_least` of it.
+
+    The extras admit old versions, so that installing one replaces nothing in a vendor's container.
+    """
     try:
-        return importlib.import_module(module)
+        imported = importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(f"this needs {module}: install the extra torch_loaders[{extra}]") from error
+        wanted = f"{module} {at_least} or later" if at_least else module
+        raise ImportError(f"{feature or 'this'} needs {wanted}: install the extra torch_loaders[{extra}]") from error
+    if at_least:
+        require_version(module, at_least, feature or "this")
+    return imported
+
+
+def is_at_least(module: str, version: str) -> bool:
+    """Whether the package of `module`, which this imports, is that release or later. 2.1.0.dev3 counts as 2.1."""
+    found = importlib.import_module(module.partition(".")[0]).__version__
+    return Version(Version(found).base_version) >= Version(version)
+
+
+def require_version(module: str, at_least: str, feature: str) -> None:
+    package = module.partition(".")[0]
+    if not is_at_least(package, at_least):
+        raise ImportError(
+            f"{feature} needs {package} {at_least} or later, and {sys.modules[package].__version__} is installed: "
+            f"pip install '{package}>={at_least}'"
+        )
