@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -21,11 +22,18 @@ class Counts(Counter[str]):
 
     def __init__(self, *totals: Any) -> None:
         super().__init__(*totals)
-        self.journal: list[tuple[str, int, Place | None]] | None = None
+        self.journal: list[tuple[str, int, Place | None, str]] | None = None
         self._seen: dict[tuple[str, str, int], int] = {}  # one bit a place
+        self._warned: dict[str, object] = {}
 
-    def add(self, kind: str, count: int = 1, place: Place | None = None) -> bool:
-        """Count, and say whether it was news."""
+    def apart(self) -> Counts:
+        """Counts from zero, for a look at the rows that is no pass. A warning that either gives holds for both."""
+        counts = Counts()
+        counts._warned = self._warned
+        return counts
+
+    def add(self, kind: str, count: int = 1, place: Place | None = None, warning: str = "") -> bool:
+        """Count, and say whether it was news. Of each kind, only the first `warning` is given."""
         if not count:
             return False
         if place is not None:
@@ -36,5 +44,7 @@ class Counts(Counter[str]):
         self.setdefault(kind, 0)  # `__missing__` is Python code, inside which another thread could run
         self[kind] += count
         if self.journal is not None:
-            self.journal.append((kind, count, place))
+            self.journal.append((kind, count, place, warning))
+        elif warning and self._warned.setdefault(kind, mine := object()) is mine:  # one step, so one thread wins
+            warnings.warn(warning, stacklevel=2)
         return True

@@ -81,6 +81,9 @@ class TokenizerStage(Stage):
     def bind(self, upstream: Node) -> Stage:
         return self.replaced(masked=True) if upstream.traits.tail == "mask" and not self.masked else self
 
+    def for_sample(self) -> Stage:
+        return self.replaced(counts=self.counts.apart())
+
     def declared(self, name: str, upstream: Node, guess: bool) -> Role | None:
         if (kind := self.outputs.get(name)) is None:
             return super().declared(name, upstream, guess)
