@@ -141,7 +141,8 @@ class _Staged(Node):
         return [self.stage.counts] if isinstance(self.stage.counts, Counts) else []
 
     def uncounted(self, listener: Listener, skip_faults: bool = False) -> Self:
-        return self.replaced(stage=self.stage.replaced(counts=Counts())) if self.counters() else self
+        counters = self.counters()
+        return self.replaced(stage=self.stage.replaced(counts=counters[0].apart())) if counters else self
 
     def partitions(self) -> list[Node]:
         return [self.replaced(child=part) for part in self.child.partitions()]

@@ -99,8 +99,11 @@ def _receive_replies(channel: Channel, owed: deque[Inbox], counters: list[Counts
         except Exception as error:
             error.add_note("while unpickling what a worker process made")
             reply, counted = Reply([], failure=Failure(error)), []
-        for index, entry in counted:
-            counters[index].add(*entry)
+        try:
+            for index, entry in counted:
+                counters[index].add(*entry)
+        except Warning as error:  # the user has made warnings errors
+            reply = Reply([], failure=Failure(error))
         owed.popleft().put(reply)
         del message, reply
 
