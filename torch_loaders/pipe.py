@@ -55,8 +55,9 @@ from .transforms.split import split
 from .transforms.tokens import pack
 from .transforms.tokens.bucket import bucket
 from .transforms.tokens.crop import Crop
-from .transforms.tokens.labels import DecoderInputs, WithLabels
+from .transforms.tokens.labels import DecoderInputs
 from .transforms.tokens.pad import Pad
+from .transforms.tokens.padding_free import padding_free, with_labels
 from .workers.info import current_worker, topology_for_workers
 from .workers.parallel_map import parallel_map
 from .workers.prefetch import prefetch
@@ -253,7 +254,7 @@ class Pipe(IterableDataset[Any]):
         >>> tl.from_iterable([{"input_ids": [7, 8], "loss_mask": [0, 1]}]).with_labels()[0]["labels"].tolist()
         [-100, 8]
         """
-        return self._staged(WithLabels(columns))
+        return self._then(with_labels, columns)
 
     def with_decoder_inputs(self, start_id: int, pad_id: int | None = None) -> Pipe:
         """Add `decoder_input_ids`, the `labels` moved right behind `start_id`, and `decoder_attention_mask`.
@@ -425,6 +426,18 @@ class Pipe(IterableDataset[Any]):
         [1, 5]
         """
         return self._then(batch.collate, fn)
+
+    def padding_free(self, *, columns: Sequence[str] | None = None) -> Pipe:
+        """Each batch as one row `[1, T]` of its documents, without padding, as transformers' flash attention takes it.
+
+        It adds `position_ids`, `seq_idx`, `cu_seq_lens_q/k` and `max_length_q/k`, and sets each document's first label
+        to -100. Packed rows keep their inner boundaries. `columns` is as for `crop`.
+
+        >>> batch = tl.from_iterable([{"input_ids": [7, 8]}, {"input_ids": [9]}]).batch(2).padding_free()[0]
+        >>> batch["position_ids"].tolist(), batch["cu_seq_lens_q"].tolist()
+        ([[0, 1, 0]], [0, 2, 3])
+        """
+        return self._then(padding_free, columns)
 
     def unbatch(self) -> Pipe:
         """The rows of the batches.

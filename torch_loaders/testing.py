@@ -125,7 +125,8 @@ class _Checker:
             labels = np.asarray(item.get("labels") if isinstance(item, Mapping) else None)
             if labels.dtype.kind != "i":
                 continue
-            if "valid" in item and (labels[~np.asarray(item["valid"], bool)] != IGNORED).any():
+            valid = np.asarray(item.get("valid", ()), bool)
+            if "valid" in item and valid.shape == labels.shape[: valid.ndim] and (labels[~valid] != IGNORED).any():
                 yield f"item {number} has labels in a row that is not valid"
             mask = np.asarray(item.get("segment_ids") if has_boundaries(item) else item.get("attention_mask"))
             beside = labels.ndim and mask.shape == labels.shape and "decoder_attention_mask" not in item

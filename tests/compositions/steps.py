@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 import torch_loaders as tl
-from tests.compositions import batches, maps, orders, packing, tokens
+from tests.compositions import batches, maps, orders, packing, padding_free, tokens
 from tests.compositions import functions as f
 
 
@@ -111,6 +111,7 @@ STEPS = {
         lambda p, _, size, fn: p.batch(size).collate(fn),
     ),
     "collate": Step(1.5, maps.collate, {"fn": edits(f.measure)}),
+    "padding_free": Step(3, padding_free.model, {}, lambda p, _: p.padding_free().map(padding_free.as_one_row)),
     "unbatch": Step(5, batches.unbatch, {}),
     "cache": Step(4, orders.cache, {}, lambda p, job: p.cache(job.folder / "cache")),
     "save and load": Step(1.5, orders.save_and_load, {}, save_and_load),

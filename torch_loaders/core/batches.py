@@ -51,12 +51,20 @@ def batch_to_columns(batch: Any) -> Columns:
     stored: dict[str, Column] = {}
     for name, value in batch.items():
         if not is_sequence(value) and not isinstance(value, list | tuple):
-            raise RowError(f"column {name!r} of the batch has no leading batch axis")
+            raise RowError(f"column {name!r} of the batch has no leading batch axis: put this step before what adds it")
         stored[name] = value if isinstance(value, np.ndarray) else to_column(list(value))
     counts = {name: len(column) for name, column in stored.items()}
     if len(set(counts.values())) > 1:
         raise RowError(f"the columns of the batch differ in length: {counts}")
     return Columns(stored, next(iter(counts.values()), 0))
+
+
+def rows_to_look_at(batch: Any) -> list[Any]:
+    """The rows of a batch, without what describes a padding-free one as a whole."""
+    if isinstance(batch, Mapping) and "cu_seq_lens_q" in batch and "position_ids" in batch:
+        shape = batch["position_ids"].shape
+        batch = {name: value for name, value in batch.items() if getattr(value, "shape", ())[:2] == shape}
+    return batch_to_rows(batch)
 
 
 def batch_to_rows(batch: Any) -> list[Any]:

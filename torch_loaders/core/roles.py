@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .batches import batch_to_rows
+from .batches import rows_to_look_at
 from .column import is_sequence, to_values
 from .columns import Columns, size_of
 from .indexed import Indexed
@@ -61,7 +61,7 @@ class Roles(Recipe):
     @lazy
     def sample(self) -> Columns:
         batched = self.node.traits.batched
-        return Columns.from_rows([row for item in self.items for row in (batch_to_rows(item) if batched else [item])])
+        return Columns.from_rows([row for item in self.items for row in (rows_to_look_at(item) if batched else [item])])
 
     @lazy
     def sampled(self) -> dict[str, Role]:

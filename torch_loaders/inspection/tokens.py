@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.batches import batch_to_rows
+from ..core.batches import rows_to_look_at
 from ..core.column import is_tensor
 from ..core.node import Node
 from ..core.ragged import Array
@@ -22,7 +22,7 @@ def rows_of(item: Any, batched: bool) -> list[Any]:
     if not batched:
         return [item]
     try:
-        return batch_to_rows(item)
+        return rows_to_look_at(item)
     except (TypeError, ValueError):
         return [item]
 
