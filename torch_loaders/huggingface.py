@@ -7,27 +7,29 @@ alike, and a resume reads its way back. Here each rank reads its own rows, and c
 from __future__ import annotations
 
 import functools
+import inspect
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import Subset
 
-from .core.column import is_sequence
 from .core.columns import Columns
 from .core.errors import StateError, import_extra
 from .core.indexed import Indexed
-from .core.role import IGNORED, LOSS_MASKS
+from .core.role import LOSS_MASKS
 from .extend import node_of
-from .frameworks.arrays import to_tensors
 from .frameworks.loader import Loader
+from .frameworks.model_inputs import Collating, ModelInputs
+from .frameworks.model_types import ignores_boundaries
 from .pipe import Pipe
 from .transforms.batch import make_batches
 from .transforms.tokens.pad import Padding
+from .transforms.tokens.padding_free import BOUNDARY_KEYS
 
-_transformers: Any = import_extra("transformers", "huggingface")
+_transformers: Any = import_extra("transformers", "huggingface", "5.27", "torch_loaders.huggingface")
 
 __all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin"]
 
@@ -60,15 +62,63 @@ class TrainerMixin:
             pipe = pipe.repeat()  # Trainer cannot resume into a later epoch of unknown length
         if node.traits.tail is None:
             pipe = pipe.shard(*self._data_rank())
-        if not node.traits.batched:
-            size, drop_last = self._train_batch_size, self.args.dataloader_drop_last
-            if self.data_collator is not _transformers.default_data_collator:
-                collator = self._get_collator_with_removed_columns(self.data_collator, description="training")
-                return pipe.batch(size, drop_last).collate(lambda rows: collator(list(map(_masks_in_labels, rows))))
-            pipe = pipe.batch(size, drop_last, pad="longest")
+        inputs = self._model_inputs(pipe, training=True)
+        if node.traits.batched:
+            return pipe.map(inputs)
+        size, drop_last = self._train_batch_size, self.args.dataloader_drop_last
+        if collator := self._pipe_collator(inputs, "training"):
+            return pipe.batch(size, drop_last).collate(collator)
+        return pipe.batch(size, drop_last, pad="longest").map(inputs)
+
+    def _pipe_collator(self: Any, inputs: ModelInputs, description: str) -> Callable[[list[Any]], Any] | None:
+        """What makes a batch of a pipe's rows, or None where padding them is enough."""
+        collator = self.data_collator
+        if collator is _transformers.default_data_collator:
+            return None
+        is_stock = type(collator).__module__.startswith("transformers.")
+        withheld = ["position_ids", "segment_ids", *LOSS_MASKS] * is_stock
+        for_language = type(collator) is _transformers.DataCollatorForLanguageModeling
+        withheld += ["labels"] * (for_language or type(collator) is _transformers.DataCollatorWithPadding)
+        removing = self._get_collator_with_removed_columns(collator, description=description)
+        return Collating(removing, inputs, withheld, copies_tokens=for_language and not collator.mlm)
+
+    def _model_inputs(self: Any, pipe: Pipe, training: bool) -> ModelInputs:
         self._set_signature_columns_if_needed()
-        accepted = self._signature_columns if self.args.remove_unused_columns else None
-        return pipe.map(functools.partial(_model_inputs, accepted))
+        forward = inspect.getfullargspec(inspect.unwrap(type(self._bare_model()).forward))
+        named = {*forward.args, *forward.kwonlyargs, *BOUNDARY_KEYS * bool(forward.varkw)}
+        layout, warning = "rows", ""
+        if "flash" in str(getattr(self._text_config(), "_attn_implementation", "")):
+            # Evaluation counts and gathers by row, so there the rows stay, and flash attention is told their offsets.
+            layout = "rows" if self.args.n_gpu > 1 else "one row" if training else "offsets"
+            if self.args.n_gpu > 1:
+                warning = "flash attention finds no boundaries under DataParallel: start the job with torchrun"
+        if (config := self._text_config()) and ignores_boundaries(config):
+            warning = (
+                f"a model of type {config.model_type!r} ignores the boundaries of packed rows, so their documents see "
+                'each other: in place of pack() and padding_free(), use bucket(max_tokens) or batch(pad="longest")'
+            )
+        if warning and any(getattr(step, "boundaries", False) for step in node_of(pipe).walk()):
+            warnings.warn(warning, stacklevel=2)
+            warning = ""  # otherwise it is given with the first batch that turns out to be packed
+        return ModelInputs(
+            {*self._signature_columns, *named} if self.args.remove_unused_columns else None, layout, warning
+        )
+
+    def _bare_model(self: Any) -> Any:
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+    def _text_config(self: Any) -> Any:
+        config = getattr(self._bare_model(), "config", None)
+        return config.get_text_config() if hasattr(config, "get_text_config") else None
+
+    def _prepare_inputs(self: Any, inputs: Any) -> Any:
+        """The last step before `forward`. With a cache of keys and values, a model looks for no boundaries."""
+        inputs = super()._prepare_inputs(inputs)  # type: ignore[misc]
+        may_be_packed = "position_ids" in inputs and inputs.get("attention_mask") is None
+        if may_be_packed and getattr(self._text_config(), "use_cache", False):
+            return {**inputs, "use_cache": False}
+        return inputs
 
     def _data_rank(self: Any) -> tuple[int, int]:
         """Tensor- and context-parallel peers are neighbours, and read the same rows."""
@@ -121,37 +171,20 @@ class TrainerMixin:
                 "Trainer evaluates a finite, indexed pipe of rows: leave out shard(), batch() and repeat(), "
                 "and add cache() to a stream"
             )
-        collator = self.data_collator
-        if collator is _transformers.default_data_collator:
-            self.data_collator = functools.partial(_padded_batch, Padding(node))
+        inputs = self._model_inputs(dataset, training=False)
+        collator = self._pipe_collator(inputs, "evaluation") or functools.partial(_padded_batch, Padding(node), inputs)
+        # Ours leaves out the unused columns itself, once it has read the masks and boundaries among them.
+        before = self.data_collator, self.args.remove_unused_columns
+        self.data_collator, self.args.remove_unused_columns = collator, False
         try:
-            return super()._get_dataloader(Subset(dataset.map(_masks_in_labels), range(len(dataset))), *args, **kwargs)  # type: ignore[misc]
+            return super()._get_dataloader(Subset(dataset, range(len(dataset))), *args, **kwargs)  # type: ignore[misc]
         finally:
-            self.data_collator = collator
+            self.data_collator, self.args.remove_unused_columns = before
 
 
-def _masks_in_labels(item: Any) -> Any:
-    """A row or batch whose labels obey its loss masks, which Trainer would drop because no model takes them."""
-    for name in LOSS_MASKS if isinstance(item, Mapping) else ():
-        if is_sequence(mask := item.get(name)):
-            if getattr(item.get("labels"), "shape", None) != mask.shape:
-                warnings.warn(f"Trainer's models ignore {name!r}: add with_labels() to the pipe", stacklevel=2)
-                continue
-            item = {**item, "labels": item["labels"] * (mask != 0) + IGNORED * (mask == 0)}
-    return item
-
-
-def _model_inputs(accepted: list[str] | None, batch: Any) -> Any:
-    """What Trainer does to the batches that it collates itself."""
-    if not isinstance(batch, Mapping):
-        return batch
-    kept = {name: value for name, value in _masks_in_labels(batch).items() if accepted is None or name in accepted}
-    return {"labels" if name in ("label", "label_ids") else name: value for name, value in kept.items()}
-
-
-def _padded_batch(padding: Padding, rows: list[Any]) -> Any:
+def _padded_batch(padding: Padding, inputs: ModelInputs, rows: list[Any]) -> Any:
     (batch,) = make_batches(Columns.from_rows(rows), [0, len(rows)], padding)
-    return to_tensors(_model_inputs(None, batch))
+    return inputs(batch)
 
 
 class Trainer(TrainerMixin, _transformers.Trainer):
