@@ -70,7 +70,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Submodules that load on first use: one imports transformers, and the other can be run with `python -m`."""
-    if name in ("huggingface", "smp"):
+    """Submodules that load on first use: some import a framework, and `smp` can be run with `python -m`."""
+    if name in ("huggingface", "lightning", "smp", "trl"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

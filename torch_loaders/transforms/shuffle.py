@@ -41,6 +41,11 @@ def shuffle(node: Node, seed: int, buffer: int | None, window: int | None) -> No
     return WindowShuffle(node, seed, window) if window else Shuffle(node, seed)
 
 
+def before_shuffle(node: Node) -> tuple[Node, int | None]:
+    """The rows before a last `shuffle` of a finite pipe, and its seed. Any other node as it is, and None."""
+    return (node.child, node.seed) if isinstance(node, Shuffled) and not node.traits.endless else (node, None)
+
+
 def _weakness_watch(buffer: int) -> Callable[[int], None]:
     """A function that warns, once, when it hears of more rows in a fixed order than the shuffle holds at a time."""
     warned = False
