@@ -38,6 +38,8 @@ class Context:
     rank: Lane = dataclasses.field(default_factory=Lane)  # this rank, under `shard(by="file")`
     file_order: int | None = None  # the key that permutes the files, under `shuffle`
     on_unshuffled: Callable[[int], None] | None = None  # told of a run of rows whose files `shuffle` cannot reorder
+    shared: bool = False  # other ranks or workers read the same rows, and a later step gives each its part
+    resumed: bool = False  # the pass goes on from a state
 
     @property
     def reader(self) -> Lane:
@@ -45,7 +47,7 @@ class Context:
         return self.rank.split(self.lane)
 
     def undivided(self) -> Context:
-        return Context(self.epoch)
+        return Context(self.epoch, shared=self.shared or self.reader.total > 1, resumed=self.resumed)
 
     def order_of(self, count: int) -> list[int]:
         """The order in which to read `count` files."""

@@ -206,6 +206,7 @@ class StreamShard(Sharded, Stream, stored_as="StreamShard"):
     def read(self, context: Context, position: Position = None) -> Iterator[Chunk]:
         rank, ranks = self.lane
         self.warn_if_shuffled_later(context)
+        context = dataclasses.replace(context, shared=context.shared or ranks > 1)
         for chunk in in_multiples(self.child.read(context, position), ranks):
             count = len(chunk.columns)
             if count < ranks and self.tail == "drop":
