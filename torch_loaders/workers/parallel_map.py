@@ -43,21 +43,21 @@ def _spread(node: Any, executor: Executor, taken: int = 0) -> Node:
     """`taken` steps, from `node` up the stream, are in the executor's hands already."""
     if taken:
         return node.with_children(lambda child: _spread(child, executor, taken - 1))
-    if isinstance(node, ParallelStep) and (isinstance(node, Indexed) or isinstance(node.stage, _Unchanged)):
+    if isinstance(node, ParallelStep) and (isinstance(node, Indexed) or isinstance(node.stage, Unchanged)):
         return node
     if not (executor.options and node.traits.on_device):
         if isinstance(node, Indexed):
-            return ParallelMapped(node, _Unchanged()).run_by(executor) if node.traits.user_code else node
+            return ParallelMapped(node, Unchanged()).run_by(executor) if node.traits.user_code else node
         if node.spreadable:  # with the maps just before it, so that a row crosses only once
             spans, below = 1, node.child
             while below.spreadable and below.keeps_positions:
                 spans, below = spans + 1, below.child
-            parallel = ParallelMappedStream(_spread(node, executor, spans), _Unchanged())
+            parallel = ParallelMappedStream(_spread(node, executor, spans), Unchanged())
             return parallel.replaced(spans=spans).run_by(executor)
     return node.with_children(lambda child: _spread(child, executor))
 
 
-class _Unchanged(Stage):
+class Unchanged(Stage):
     """The stage of a parallel node that only runs the steps before it."""
 
     sees_batches = True
