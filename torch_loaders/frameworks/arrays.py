@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 from ..core.column import NUMERIC_KINDS, rebuild_tuple
 
@@ -71,11 +73,23 @@ class ToDevice:
         self.device = device
 
     def __call__(self, item: Any) -> Any:
-        return map_arrays(self._move, item)
+        return map_arrays(functools.partial(_moved, self.current_device()), item)
 
-    def _move(self, array: Any) -> Any:
-        tensor = _as_tensor(array)
-        if not isinstance(tensor, torch.Tensor):
-            return tensor
-        pin = self.device.type in ("cuda", "xpu") and tensor.is_cpu
-        return (tensor.pin_memory() if pin else tensor).to(self.device, non_blocking=pin)
+    def current_device(self) -> torch.device:
+        """What `device` means in the calling thread. Each thread has its own current GPU."""
+        if self.device.type != "cuda":
+            return self.device
+        if get_worker_info() is not None:
+            raise ValueError(
+                f"to_torch({str(self.device)!r}) cannot run in a DataLoader's workers: use pipe.loader(num_workers=n), "
+                "which copies in the main process, or leave to_torch() out and move each batch in your loop"
+            )
+        return torch.device("cuda", torch.cuda.current_device()) if self.device.index is None else self.device
+
+
+def _moved(device: torch.device, array: Any) -> Any:
+    tensor = _as_tensor(array)
+    if not isinstance(tensor, torch.Tensor):
+        return tensor
+    pin = device.type in ("cuda", "xpu") and tensor.is_cpu and tensor.layout == torch.strided
+    return (tensor.pin_memory() if pin else tensor).to(device, non_blocking=pin)

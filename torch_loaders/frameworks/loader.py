@@ -52,7 +52,8 @@ class Loader(DataLoader[Any]):
             depth = self.num_workers * (self.prefetch_factor or 2)
             options = ProcessOptions(*(getattr(self, name) for name in ProcessOptions._fields))
             feed = InProcesses(feed, depth, self.num_workers, options, is_loader=True)
-        if not (self.pin_memory and _has_accelerator()):
+        on_device = feed.node.traits.on_device or any(step.on_device for step in feed.steps())  # pinned on the way
+        if on_device or not (self.pin_memory and _has_accelerator()):
             return pipe._delivered(Converted(feed, to_tensors, "to_torch()"))
         feed = Converted(feed, _pinned, "to_torch()")
         return pipe._delivered(InThreads(feed, 2, 1) if self.num_workers else feed)  # pinning copies: do it ahead

@@ -38,6 +38,7 @@ class _Prefetched(Feed):
     """
 
     inner: Feed
+    reads_ahead = True
 
     def __init__(self, inner: Feed, depth: int, workers: int) -> None:
         self.inner, self.node, self.depth, self.workers = inner, inner.node, depth, workers
@@ -90,6 +91,9 @@ class InProcesses(_Prefetched):
     def idle(self) -> list[Executor]:
         """Persistent workers between passes. A pass that begins while another has them starts workers of its own."""
         return []
+
+    def around(self, inner: Feed) -> Feed:
+        return super().around(inner).replaced(idle=self.idle)
 
     def open(self, start: Start, lane: Lane) -> Items:
         lanes = _divided(lane, self.lanes())

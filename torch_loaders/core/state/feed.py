@@ -34,6 +34,7 @@ class Feed(Recipe):
     checks_shard = False  # it knows whether the rows must be sharded, so the pipe need not warn
     convert: Any = None  # the function that this step applies to each item, if that is all it does
     on_device = False  # `convert` moves arrays to an accelerator
+    reads_ahead = False  # it hands on the same items, made ahead in threads or processes
 
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -45,7 +46,8 @@ class Feed(Recipe):
         assert isinstance(self.node, Stream)
         lanes, first = stream_lanes(start.position, lane.total)
         number = (lane.number + first) % lane.total
-        return _stream_items(self.node, Context(start.epoch, Lane(number, lane.total)), lanes)
+        context = Context(start.epoch, Lane(number, lane.total), resumed=start.position is not None)
+        return _stream_items(self.node, context, lanes)
 
     def lanes(self) -> int:
         """How many readers divide a stream behind this feed."""
@@ -54,6 +56,10 @@ class Feed(Recipe):
     def over(self, node: Node) -> Feed:
         """The same delivery steps over another node."""
         return self.replaced(node=node, inner=self.inner and self.inner.over(node))
+
+    def around(self, inner: Feed) -> Feed:
+        """For one pass, this step around `inner`, which reads the same rows. It shares what is kept between passes."""
+        return self.replaced(inner=inner, node=inner.node)
 
     def steps(self) -> list[Feed]:
         """The delivery steps, innermost first."""
