@@ -60,7 +60,7 @@ class _Iterates:
 
 
 class PipeDataPipe(_Iterates, IterDataPipe[Any]):
-    """It divides itself among workers, so it needs no `sharding_filter()`."""
+    """It divides itself among workers, so it needs no `sharding_filter()`, though one does no harm."""
 
     def __init__(self, pipe: Any) -> None:
         self.pipe = pipe

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
+from torch.utils.data import IterDataPipe
+from torch.utils.data.graph_settings import apply_random_seed
 
 from ..core.column import copy_row
 from ..core.columns import Columns
@@ -19,6 +23,7 @@ from ..core.stream import Chunk, Context, Stream, in_lists, keep_lane, make_orig
 from ..core.user_code import detached
 from ..transforms.map import name_of
 from ..workers.info import outside_worker
+from .repeatable import check_repeatable
 
 
 class IterableRows(Stream, stored_as="IterableRows"):
@@ -31,6 +36,11 @@ class IterableRows(Stream, stored_as="IterableRows"):
     @lazy
     def generators(self) -> weakref.WeakSet[Any]:
         return weakref.WeakSet()
+
+    @lazy
+    def checked(self) -> set[bool]:
+        """Holds True once the source has passed the check with a seed, and False once it has without."""
+        return set()
 
     def label(self) -> str:
         return f"from_iterable({name_of(self.source)})"
@@ -46,21 +56,26 @@ class IterableRows(Stream, stored_as="IterableRows"):
             self.replaced(source=detached(self.source), generators=self.generators) if callable(self.source) else self
         )
 
-    def _start(self) -> Iterator[Any]:
-        if isinstance(self.source, Iterator):  # one of torchdata's nodes
-            self.source.reset()  # type: ignore[attr-defined]
-            return self.source
-        iterator = iter(self.source if isinstance(self.source, Iterable) else self.source())
+    def _check(self, seed: int | None) -> None:
+        """Before rows are skipped on the word of another reader, or of a state."""
+        source = detached(self.source) if callable(self.source) else self.source
+        with outside_worker():
+            if isinstance(source, Iterable) or not _is_one_iterator(source):
+                check_repeatable(lambda: _started(source, seed), self.label())
+        self.checked.add(seed is not None)
+
+    def _start(self, seed: int | None) -> Iterator[Any]:
+        iterator = _started(self.source, seed)
         if inspect.isgenerator(iterator):
             if iterator in self.generators:
                 raise DataError(f"{self.label()} gave the same generator again, which is used up: make a new one")
             self.generators.add(iterator)
         return iterator
 
-    def _rows(self, first: int) -> Iterator[Any]:
+    def _rows(self, first: int, seed: int | None) -> Iterator[Any]:
         count = 0
         try:
-            for row in self._start():
+            for row in self._start(seed):
                 if count >= first:
                     yield copy_row(row)
                 count += 1
@@ -70,8 +85,11 @@ class IterableRows(Stream, stored_as="IterableRows"):
             raise
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
-        done = mark or 0
-        lists = in_lists(self._rows(done), Pacer(ROWS_AT_ONCE))
+        done, shared = mark or 0, context.shared or context.reader.total > 1
+        seed = derive("datapipe", context.epoch) if shared else None
+        if (shared or context.resumed) and shared not in self.checked:
+            self._check(seed)
+        lists = in_lists(self._rows(done, seed), Pacer(ROWS_AT_ONCE))
         while True:
             with outside_worker():
                 rows = next(lists, None)
@@ -80,3 +98,22 @@ class IterableRows(Stream, stored_as="IterableRows"):
             origin = make_origin(None, derive("iterable"), np.arange(done, done + len(rows)))
             yield Chunk(keep_lane(Columns.from_rows(rows, origin), done, context.reader), done)
             done += len(rows)
+
+
+def _is_one_iterator(function: Any) -> bool:
+    """If so, it would lose the rows that are looked at."""
+    with contextlib.suppress(Exception):  # the pass itself will raise it
+        return isinstance(first := function(), Iterator) and first is function()
+    return False
+
+
+def _started(source: Any, seed: int | None) -> Iterator[Any]:
+    """With a `seed`, a datapipe's random stages draw from it, as a DataLoader makes them do in all its workers."""
+    if not isinstance(source, Iterable):
+        source = source()
+    elif isinstance(source, Iterator):  # one of torchdata's nodes
+        source.reset()  # type: ignore[attr-defined]
+        return source
+    if seed is not None and isinstance(source, IterDataPipe):
+        apply_random_seed(source, torch.Generator().manual_seed(seed))
+    return iter(source)
