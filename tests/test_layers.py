@@ -34,6 +34,8 @@ BASE_KINDS = {"Node", "Indexed", "Routed", "Stream", "Stage", "Feed"}
 KNOWN_STEPS = {
     # A plain map() after to_jax() must run after the transfer, so that step takes the function out of it.
     "frameworks/jax/feed.py": {"Mapped", "MappedStream", "Map"},
+    # So must the plain stages after to_torch("cuda"), while the copy runs ahead.
+    "frameworks/cuda/feed.py": {"Mapped", "MappedStream"},
 }
 
 PICKLERS = {"pickle", "_pickle", "cloudpickle", "dill", "joblib", "marshal", "shelve"}

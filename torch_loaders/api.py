@@ -245,7 +245,8 @@ def from_dataset(dataset: Any) -> Pipe:
 def from_iterable(source: Any) -> Pipe:
     """A pipe over a sequence (indexed), or over a re-iterable, a foreign datapipe or a generator function (a stream).
 
-    A stream must give the same rows each time it is iterated: workers and resumes read it again and skip rows.
+    A stream must give the same rows each time it is iterated: workers, ranks and resumes read it again and skip rows.
+    They check its first rows, and refuse one that shuffles itself. Workers and ranks seed a datapipe alike.
 
     >>> list(tl.from_iterable(lambda: iter(range(3))))
     [0, 1, 2]

@@ -30,7 +30,9 @@ from .distributed.pipeline import for_pipeline
 from .distributed.topology import Topology
 from .frameworks.accelerate import divided_by_accelerate
 from .frameworks.arrays import ToDevice, to_numpy, to_tensors
+from .frameworks.cuda.feed import copying_ahead
 from .frameworks.dataloader import PipeDataPipe, before_workers_start
+from .frameworks.datapipes import under_sharding_filter
 from .frameworks.hints import explains_arguments, no_such_method
 from .frameworks.loader import Loader
 from .inspection.display import as_html, as_text
@@ -471,7 +473,9 @@ class Pipe(IterableDataset[Any]):
         return self._delivered(Converted(self._feed, to_numpy, "to_numpy()"))
 
     def to_torch(self, device: torch.device | str | int | None = None) -> Pipe:
-        """Items whose arrays are tensors. Copies to an accelerator go through pinned memory and do not block.
+        """Items whose arrays are tensors. Copies to a GPU are pinned, and run ahead of your loop on a side stream.
+
+        `"cuda"` is the device that is current where a pass begins. An item is ready for the stream that asks for it.
 
         >>> tl.from_arrays({"x": [[1, 2]]}).to_torch()[0]
         {'x': tensor([1, 2])}
@@ -610,7 +614,8 @@ class Pipe(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         worker, feed = self._worker(), self._current(new_pass=True)
-        sharded = divided_by_accelerate(feed.node) or feed.node.traits.tail is not None
+        feed, filtered = under_sharding_filter(copying_ahead(feed), worker)
+        sharded = divided_by_accelerate(feed.node) or filtered or feed.node.traits.tail is not None
         if not sharded and not self._warned_unsharded and not (worker and worker.lane.number):
             self._warn_if_distributed()
         self._passes.add(iterator := self._cursor.run(feed, worker))
