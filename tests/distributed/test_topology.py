@@ -147,3 +147,16 @@ def _under_jax(rank, port):
 def test_jax_processes_are_seen_without_starting_jax():
     unset = dict.fromkeys(["RANK", "WORLD_SIZE", "LOCAL_RANK"])
     assert run_ranks(_under_jax, 2, free_port(), init=False, env=unset) == [(0, 2, False, True), (1, 2, False, True)]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_mesh_dimension_named_sp_warns_unless_its_role_is_given():
+    def mesh(size):
+        names, place = ("dp", "sp"), [1, size - 1]
+        return types.SimpleNamespace(get_coordinate=lambda: place, mesh_dim_names=names, ndim=2, shape=(2, size))
+
+    with pytest.warns(UserWarning, match="frameworks differ.*context='sp'.*data='sp'"):
+        guessed = Topology.from_mesh(mesh(2))
+    assert guessed == Topology.from_mesh(mesh(2), context="sp") and (guessed.data_rank, guessed.context_rank) == (1, 1)
+    assert Topology.from_mesh(mesh(2), data=("dp", "sp")).data_rank == 3
+    assert Topology.from_mesh(mesh(1)).data_rank == 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -104,6 +105,7 @@ class Topology:
 
         Usual dimension names such as "dp", "dp_shard", "pp", "tp" and "cp" are understood. The keywords give the role
         of any other: `from_mesh(mesh, data=("hosts", "ep"))`. Dimensions with one role combine in the mesh's order.
+        "sp" counts as context, with a warning unless its role is given.
         """
         if not hasattr(mesh, "get_coordinate"):
             raise TypeError(f"expected a DeviceMesh or a Topology, not {mesh!r}")
@@ -115,6 +117,7 @@ class Topology:
         given = {"data": data, "pipeline": pipeline, "tensor": tensor, "context": context}
         fields: dict[str, int] = {}
         axes = _roles(mesh.mesh_dim_names or ("data",), given)
+        _warn_of_sp(mesh, given)
         for axis, index, size in zip(axes, coordinate, mesh.shape, strict=True):
             fields[f"{axis}_rank"] = fields.get(f"{axis}_rank", 0) * size + index
             fields[f"{axis}_size"] = fields.get(f"{axis}_size", 1) * size
@@ -142,6 +145,18 @@ def _roles(names: Sequence[str], given: dict[str, Names]) -> list[str]:
                 f"as in Topology.from_mesh(mesh, data={name!r}), or with pipeline=, tensor= or context="
             )
     return [chosen.get(name) or usual[name.lower()] for name in names]
+
+
+def _warn_of_sp(mesh: Any, given: dict[str, Names]) -> None:
+    named = {name for names in given.values() for name in ([names] if isinstance(names, str) else names)}
+    for name, size in zip(mesh.mesh_dim_names or (), mesh.shape, strict=False):
+        if name.lower() == "sp" and name not in named and size > 1:
+            warnings.warn(
+                f"ranks along the mesh dimension {name!r} get the same rows, but frameworks differ in what it means. "
+                f"If they split each row, say Topology.from_mesh(mesh, context={name!r}). If each brings its own "
+                f"batch, as with DeepSpeed's Ulysses under accelerate, say data={name!r}, or rows are trained on twice",
+                stacklevel=3,
+            )
 
 
 def active_smp() -> Any:
