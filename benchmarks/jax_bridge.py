@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import multiprocessing
 import queue
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +18,8 @@ from .harness import Run, Target, Workload
 
 EPOCHS = 3
 STREAM_STEPS = 4000  # two passes over the corpus
+EVALUATION_STEPS = 100
+EVALUATION_STEP_SECONDS = 0.01
 
 
 def _batches(run: Run) -> Any:
@@ -102,6 +107,62 @@ def lists(run: Run) -> None:
     run.measure(batches, _arrived)
 
 
+def _forked_lists(dataset: Any, steps: int) -> Iterator[dict[str, Any]]:
+    """The usual process version, which forks although JAX runs. Its lists too are extended in place."""
+    import jax
+
+    def fill() -> None:
+        rows, tokens = itertools.chain.from_iterable(itertools.repeat(dataset)), []
+        for _ in range(steps):
+            while len(tokens) < BATCH * LENGTH:
+                tokens += next(rows)["input_ids"]
+            ready.put(np.array(tokens[: BATCH * LENGTH], np.int32).reshape(BATCH, LENGTH))
+            del tokens[: BATCH * LENGTH]
+
+    context = multiprocessing.get_context("fork")
+    ready = context.Queue(1)
+    context.Process(target=fill, daemon=True).start()
+    for _ in range(steps):
+        tokens = jax.numpy.asarray(ready.get(timeout=60))
+        yield {"input_ids": tokens, "labels": tokens.copy()}
+
+
+def evaluation(run: Run, ours: bool, steps: int, **options: Any) -> None:
+    """Milliseconds from making a loader to the end of its step `steps`. A sleep stands in for the accelerator."""
+    from torch_loaders.recipes.causal_lm import PrefetchDataloader
+
+    jax, dataset = _start_jax(), _stream(run)
+    jax.numpy.zeros((BATCH, LENGTH), np.int32).copy().block_until_ready()  # as training has compiled it already
+    began = time.perf_counter()
+    if ours:
+        loader = PrefetchDataloader(dataset, EVALUATION_STEPS, BATCH, LENGTH, shuffle=False, **options)
+    else:
+        loader = _forked_lists(dataset, EVALUATION_STEPS)
+    total = 0
+    for batch in itertools.islice(loader, steps):
+        total += int(np.asarray(_arrived(batch)).sum(dtype=np.int64))
+        time.sleep(EVALUATION_STEP_SECONDS)
+    run.report(1000 * (time.perf_counter() - began))
+    run.result["sum"] = total
+
+
+def _evaluation_workload(name: str, what: str, steps: int) -> Workload:
+    contenders = {
+        "PrefetchDataloader": functools.partial(evaluation, ours=True, steps=steps),
+        "PrefetchDataloader(processes=True)": functools.partial(evaluation, ours=True, steps=steps, processes=True),
+        "forked list concatenation": functools.partial(evaluation, ours=False, steps=steps),
+    }
+    return Workload(
+        name,
+        f"From making a loader over that stream, once JAX runs, to the end of {what}",
+        dict(contenders),
+        [Target("PrefetchDataloader", "forked list concatenation", at_most=1)],
+        unit="ms",
+        tolerance=0,
+        prepare=write_parquet,
+    )
+
+
 WORKLOADS = [
     Workload(
         "to_jax",
@@ -119,4 +180,6 @@ WORKLOADS = [
         tolerance=0,
         prepare=write_parquet,
     ),
+    _evaluation_workload("causal_lm_first", "its first step of 10 ms", 1),
+    _evaluation_workload("causal_lm_evaluation", f"{EVALUATION_STEPS} steps of 10 ms", EVALUATION_STEPS),
 ]

@@ -84,3 +84,29 @@ def test_the_graph_op_looks_one_graph_ahead():
     assert (op.get_cur_shape("train"), len(op.get_next_arr("train")), op.get_batch_num("train")) == ((2,), 3, None)
     op.step(4)
     assert (len(op.get_arr("train")), len(op.get_next_arr("train"))) == (3, 4)
+
+
+class ExecutorArray:
+    """Has no `len`, and shares the buffer."""
+
+    def __init__(self, array):
+        self.array = array
+
+
+def test_wrap_gives_the_executors_type_once_for_each_batch():
+    wrapped = []
+
+    def wrap(array):
+        wrapped.append(ExecutorArray(array))
+        return wrapped[-1]
+
+    op = dataloader_op([[DATA, 10, "train", None, False], Dataloader(DATA, 23, "validate", wrap=np.sum)], wrap=wrap)
+    for step, start in enumerate([0, 10, 20] * 3):
+        ahead, rows = op.get_next_arr("train"), DATA[start : start + 10]
+        assert op.get_cur_shape("train") == rows.shape
+        assert op.get_next_arr("train") is ahead is op.get_arr("train") is wrapped[step] is wrapped[-1]
+        assert ahead.array.tolist() == rows.tolist() and op.dataloaders["train"].last_batch_size == len(rows)
+        assert not step or not np.shares_memory(ahead.array, wrapped[-2].array)
+    assert op.get_arr("validate") == DATA.sum()
+    with pytest.raises(TypeError, match="must return the wrapped batch"):
+        Dataloader(DATA, 5, wrap=lambda array: None).get_arr()

@@ -5,6 +5,7 @@ import queue
 import signal
 import threading
 import time
+from itertools import pairwise
 
 import numpy as np
 import psutil
@@ -283,3 +284,54 @@ def test_balanced_queues_take_turns(kind):
         queues.put(6, block=False)
     assert queues.queues[0] is base and queues.get() == 0 and queues.get_n(3) == [2, 3, 4]
     assert queues.queues[2].get() == 5
+
+
+def test_max_examples_is_the_size_of_the_data_and_no_limit(folder):
+    expected = seen(DataLoader(folder, identify, num_workers=0), COUNT)
+    assert seen(DataLoader(folder, identify, num_workers=0, max_examples=COUNT), COUNT) == expected
+    with pytest.warns(UserWarning, match="max_examples=5 limits nothing"):
+        assert seen(DataLoader(folder, identify, num_workers=0, max_examples=5), COUNT) == expected
+
+
+@pytest.mark.parametrize("fill", [1, 8, 1024])
+def test_initial_fill_shuffles_that_many_records_at_a_time(folder, fill):
+    found = seen(DataLoader(folder, identify, num_workers=0, initial_fill=fill), 2 * COUNT)
+    numbers = tl.from_iterable(range(COUNT))
+    assert found == list(numbers.shuffle(1337, window=fill).repeat(2))
+    assert sorted(found[:COUNT]) == sorted(found[COUNT:]) == list(numbers)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_without_stick_to_partition_each_pass_reads_the_next_part(folder, shuffle):
+    def build(**options):
+        shard = {"shard_id": 1, "num_shards": 3, "stick_to_partition": False}
+        return DataLoader(folder, identify, shuffle=shuffle, **shard, **options)
+
+    found = seen(build(num_workers=0), 2 * COUNT)
+    passes = [found[start:stop] for start, stop in pairwise([0, 6, 14, 22, 28, 36, 44])]
+    parts = [list(range(16, 22)), list(range(8)), list(range(8, 16))] * 2
+    assert list(map(sorted, passes)) == parts and (passes[:3] != passes[3:]) == (passes != parts) == shuffle
+    with build(num_workers=0) as first:
+        take(first, 17)
+        (resumed := build(num_workers=2)).load_state_dict(through_json(first.state_dict()))
+    assert seen(resumed, 20) == found[17:37]
+
+
+class Numbered:
+    """With the members of codewithgpu's datasets."""
+
+    def __init__(self, *, path):
+        self.size = int(path)
+
+    def seek(self, offset):
+        self.cursor = offset
+
+    def read(self):
+        time.sleep(0.001)  # another thread could now move the cursor
+        return {"id": self.cursor}
+
+
+@pytest.mark.parametrize("processes", [False, True])
+def test_dataset_getter_opens_records_of_another_format(folder, processes):
+    loader = DataLoader(str(COUNT), identify, dataset_getter=Numbered, num_workers=2, processes=processes)
+    assert seen(loader, 30) == seen(DataLoader(folder, identify, num_workers=0), 30)

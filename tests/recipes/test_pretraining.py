@@ -18,6 +18,7 @@ from torch_loaders.recipes.pretraining import (
     DummyDataset,
     GPTPretrainingDataset,
     OpenwebtextPretrainingDataset,
+    PretrainingLoader,
     WikiPretrainingDataset,
     create_pretraining_dataloader,
 )
@@ -259,3 +260,32 @@ def test_pipeline_2_by_data_2(gpt_files, tmp_path):
             sampler = DistributedSampler(range(71), 2, rank // 2, drop_last=True)
             sampler.set_epoch(1)
             assert result["rows"] == items(DataLoader(range(71), 4, sampler=sampler, drop_last=True))
+
+
+def test_epoch_does_what_set_epoch_does(gpt_files):
+    found = []
+    for epoch in range(3):
+        loader = create_pretraining_dataloader(gpt_files, 4, 8, 5, 0, 1, shuffle=True)
+        loader.sampler.set_epoch(epoch)
+        given = create_pretraining_dataloader(gpt_files, 4, 8, 5, 0, 1, shuffle=True, epoch=epoch)
+        assert items(pickle.loads(pickle.dumps(given))) == items(loader)
+        found.append(items(loader.dataset[row] for row in range(9)))
+        assert items(GPTPretrainingDataset(gpt_files, 8, seed=5, epoch=epoch)[row] for row in range(9)) == found[-1]
+    assert found[0] != found[1] != found[2]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_second_loader_with_the_same_windows_warns_once(gpt_files, monkeypatch):
+    monkeypatch.setattr(PretrainingLoader, "_warned", False)
+
+    def build(files=gpt_files, length=8, seed=0, rank=0, **options):
+        return create_pretraining_dataloader(files, 4, length, seed, rank, 2, **options)
+
+    first, with_epoch = build(), build()
+    with_epoch.sampler.set_epoch(0)
+    others = [build(epoch=0), build(seed=1), build(rank=1), build(gpt_files[:1])]
+    for loader in (first, first, with_epoch, *others, *(build(length=length) for length in (12, 12, None, None))):
+        list(loader)
+    with pytest.warns(UserWarning, match="same windows as the first.*pass epoch="):
+        list(pickle.loads(pickle.dumps(build())))
+    list(build())

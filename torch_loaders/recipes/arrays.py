@@ -21,6 +21,7 @@ class Dataloader:
     """Endless float32 batches of `func(raw_data)`, in order.
 
     A batch lies in one of three buffers that are used again: it stays valid through the next call, and no longer.
+    `wrap` turns it into the executor's own array type, once for each batch.
     """
 
     def __init__(
@@ -30,7 +31,12 @@ class Dataloader:
         name: str = "default",
         func: Callable[[Any], Any] | None = None,
         drop_last: bool = True,
+        *,
+        wrap: Callable[[Array], Any] | None = None,
     ) -> None:
+        if wrap is not None:
+            check_callable("wrap", wrap)
+        self.wrap = wrap
         self.batch_size = check_int("batch_size", batch_size, 1)
         self.name, self.drop_last = str(name), drop_last
         self.func = (lambda data: data) if func is None else func
@@ -62,7 +68,7 @@ class Dataloader:
         self.batch_index = self._turn = 0
         self._buffers = [np.empty(self.shape, np.float32) for _ in range(_RING)]
         self._short = np.empty((short, *self.shape[1:]), np.float32)
-        self._next: Array | None = None
+        self._next: Any = None
 
     def _started(self) -> Dataloader:
         if not self._buffers:
@@ -75,22 +81,25 @@ class Dataloader:
         rows = from_arrays({self.name: self._started().raw_data})
         return rows.shard(0, 1).batch(self.batch_size, self.drop_last).repeat()
 
-    def get_next_arr(self) -> Array:
+    def get_next_arr(self) -> Any:
         """The batch that `get_arr` will return."""
         self._started()
         if self._next is None:
             start = self.batch_index * self.batch_size
             rows = self.raw_data[start : start + self.batch_size]
-            self._next = self._buffers[self._turn] if len(rows) == self.batch_size else self._short
-            self._next[...] = rows
+            buffer = self._buffers[self._turn] if len(rows) == self.batch_size else self._short
+            buffer[...] = rows
+            self._next = buffer if self.wrap is None else self.wrap(buffer)
+            if self._next is None:
+                raise TypeError(f"the wrap function of {self.name!r} must return the wrapped batch, not None")
         return self._next
 
-    def get_arr(self) -> Array:
+    def get_arr(self) -> Any:
         """The next batch; after the last comes the first."""
         batch, self._next = self.get_next_arr(), None
-        self.last_batch_size = len(batch)
+        self.last_batch_size = self.get_cur_shape()[0]
         self.batch_index = (self.batch_index + 1) % self.batch_num
-        self._turn = (self._turn + (batch is not self._short)) % _RING
+        self._turn = (self._turn + (self.last_batch_size == self.batch_size)) % _RING
         return batch
 
     def get_cur_shape(self) -> tuple[int, ...]:
@@ -137,10 +146,10 @@ class DataloaderOp(_SourceOp):
     def get_batch_num(self, name: str) -> int:
         return self._named(name).batch_num
 
-    def get_arr(self, name: str) -> Array:
+    def get_arr(self, name: str) -> Any:
         return self._named(name).get_arr()
 
-    def get_next_arr(self, name: str) -> Array:
+    def get_next_arr(self, name: str) -> Any:
         return self._named(name).get_next_arr()
 
     def get_cur_shape(self, name: str) -> tuple[int, ...]:
@@ -152,9 +161,15 @@ class DataloaderOp(_SourceOp):
             loader.init_states(*((config.rank, config.nrank) if config.context_launch else ()))
 
 
-def dataloader_op(dataloaders: Iterable[Any]) -> DataloaderOp:
-    """A `DataloaderOp` from loaders, or from lists or dicts of their arguments."""
-    return DataloaderOp(map(_as_loader, dataloaders))
+def dataloader_op(dataloaders: Iterable[Any], *, wrap: Callable[[Array], Any] | None = None) -> DataloaderOp:
+    """A `DataloaderOp` from loaders, or from lists or dicts of their arguments. `wrap` is for those that have none."""
+    loaders = list(map(_as_loader, dataloaders))
+    if wrap is not None:
+        check_callable("wrap", wrap)
+        for loader in loaders:
+            if loader.wrap is None:
+                loader.wrap, loader._next = wrap, None
+    return DataloaderOp(loaders)
 
 
 def _as_loader(given: Any) -> Dataloader:

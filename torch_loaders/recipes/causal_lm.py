@@ -17,9 +17,12 @@ from ..transforms.rules import unsharded
 from ..transforms.shuffle import BufferShuffle, Shuffle, Shuffled
 from ..transforms.shuffle import shuffle as shuffled
 from ..transforms.tokens.groups import sequence_names
+from ..workers.start_method import jax_has_started
 from ._background import BackgroundLoader
 
 __all__ = ["PrefetchDataloader", "PrefetchDataloaderThread", "PrefetchDataloaderTread", "make_batch"]
+
+_STEPS_WORTH_A_SPAWN = 10_000
 
 
 def make_batch(samples: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,9 +37,10 @@ class PrefetchDataloader(BackgroundLoader):
 
     `dataset` is a tokenized Hugging Face dataset or a pipe. Rows are joined end to end, also across passes, and pass k
     is shuffled with `seed + k`. `rank` and `world_size` divide the packed rows; `batch_size` is for one rank.
-    """
 
-    _in_process = True
+    Once JAX has started, a process cannot be forked and takes seconds to start, so a loader of fewer than 10,000 steps,
+    as for an evaluation, then works in a thread. `processes` decides otherwise. The batches are the same.
+    """
 
     def __init__(
         self,
@@ -51,6 +55,7 @@ class PrefetchDataloader(BackgroundLoader):
         *,
         rank: int | None = None,
         world_size: int | None = None,
+        processes: bool | None = None,
     ) -> None:
         self.dataset, self.max_steps = dataset, check_int("max_steps", max_steps)
         self.batch_size = check_int("batch_size", batch_size, 1)
@@ -66,8 +71,12 @@ class PrefetchDataloader(BackgroundLoader):
         if rank is not None or world_size is not None:
             pipe = pipe.shard(rank, world_size)
         depth = check_int("prefetch_buffer", prefetch_buffer, 1)
-        self.pipe = pipe.batch(batch_size).take(max_steps).prefetch(depth, processes=self._in_process)
+        processes = self._wants_process() if processes is None else processes
+        self.pipe = pipe.batch(batch_size).take(max_steps).prefetch(depth, processes=processes)
         self._start(self.pipe)
+
+    def _wants_process(self) -> bool:
+        return self.max_steps >= _STEPS_WORTH_A_SPAWN or not jax_has_started()
 
     def __len__(self) -> int:
         return self.max_steps
@@ -111,7 +120,8 @@ class PrefetchDataloader(BackgroundLoader):
 class PrefetchDataloaderThread(PrefetchDataloader):
     """The same batches, made in a thread."""
 
-    _in_process = False
+    def _wants_process(self) -> bool:
+        return False
 
 
 PrefetchDataloaderTread = PrefetchDataloaderThread

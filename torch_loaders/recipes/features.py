@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from multiprocessing.process import BaseProcess
 from typing import Any, cast
 
@@ -22,6 +23,7 @@ from ..formats.records.source import Records
 from ..pipe import Pipe
 from ..transforms.map import RandomMap, call_on_each
 from ._background import BackgroundLoader
+from ._feature_records import ForeignRecords, endless_order
 from ._feature_worker import FeatureWorker, parse_features
 from ._queue_workers import BalancedQueues, QueueWorkers
 
@@ -46,6 +48,10 @@ class DataLoader(DataLoaderBase):
     `worker` turns a record into a dict of lists, or None to drop it. It is a function `(record, rng)`, or a subclass of
     `multiprocessing.Process` that takes records from its `reader_queue` and puts results on its `worker_queue`.
     A function runs in `num_workers` processes; in threads with `processes=False`; in the caller with `num_workers=0`.
+
+    The options of codewithgpu's reader keep their meaning. `initial_fill` shuffles that many records at a time, in
+    place of the whole part. Without `stick_to_partition`, each pass reads the next part. `dataset_getter(path=dataset)`
+    opens records of another format. `max_examples` is the size of the data, and no limit.
     """
 
     def __init__(
@@ -63,6 +69,10 @@ class DataLoader(DataLoaderBase):
         prefetch_count: int = 50,
         contiguous: bool = True,
         processes: bool | None = None,
+        max_examples: int | None = None,
+        initial_fill: int | None = None,
+        stick_to_partition: bool = True,
+        dataset_getter: Callable[..., Any] | None = None,
     ) -> None:
         check_callable("worker", worker)
         self._worker: Any = parse_features if worker is FeatureWorker or type(worker) is FeatureWorker else worker
@@ -79,12 +89,21 @@ class DataLoader(DataLoaderBase):
         self.seed, self.shuffle, self.contiguous = check_int("seed", seed, None), shuffle, contiguous
         self.queue_depth = check_int("queue_depth", queue_depth, 1)
         self.prefetch_count = check_int("prefetch_count", prefetch_count, 1)
+        window = initial_fill if initial_fill is None else check_int("initial_fill", initial_fill, 1)
 
-        records = Pipe(Records(dataset, plain=True))
-        part = _part(records, self.shard_id, self.num_shards)
-        in_order = (part.shuffle(self.seed + self.shard_id) if shuffle else part).repeat().shard(0, 1)
+        if dataset_getter is not None:
+            check_callable("dataset_getter", dataset_getter)
+        records = Pipe(ForeignRecords(dataset_getter, dataset) if dataset_getter else Records(dataset, plain=True))
+        if max_examples is not None and 0 < check_int("max_examples", max_examples, None) < len(records):
+            warnings.warn(
+                f"max_examples={max_examples} limits nothing, as in codewithgpu: all {len(records)} records are read",
+                stacklevel=2,
+            )
+        order_seed = self.seed + self.shard_id if shuffle else None
+        in_order = endless_order(records, self.shard_id, self.num_shards, stick_to_partition, order_seed, window)
+        in_order = in_order.shard(0, 1)
         self._records = cast(Indexed, node_of(in_order))
-        self._most_dropped = max(2 * -(-len(records) // self.num_shards), _MOST_DROPPED)
+        self._most_dropped = max(2 * -(-len(records) // (self.num_shards if stick_to_partition else 1)), _MOST_DROPPED)
         stage = _OneDrawMap if self._worker is parse_features else _WorkerMap
         self._results = in_order.then(stage(self._worker, self.seed + self.shard_id))
         self._used = 0  # records behind the batches received, since the workers started
@@ -181,20 +200,6 @@ class FeatureDataLoader(DataLoader):
 
     def __init__(self, dataset: str | os.PathLike[str], **options: Any) -> None:
         super().__init__(dataset, FeatureWorker, **options)
-
-
-def _part(records: Pipe, number: int, total: int) -> Pipe:
-    """Parts have ceil(n / total) records, as codewithgpu's do, unless that would leave the last one empty."""
-    if number >= total:
-        raise ValueError(f"shard_id must be less than num_shards, not {number} of {total}")
-    count = len(records)
-    if count < total:
-        raise DataError(f"{node_of(records).label()} has {count} records, too few for {total} shards")
-    size = -(-count // total)
-    if size * (total - 1) < count:
-        return records.skip(number * size).take(size)
-    start = number * count // total
-    return records.skip(start).take((number + 1) * count // total - start)
 
 
 class _WorkerMap(RandomMap):

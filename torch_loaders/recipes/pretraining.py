@@ -7,8 +7,9 @@ the ranks of a host share one copy.
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar, cast
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -16,9 +17,10 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sequential
 
 from ..api import read_jsonl
 from ..core.errors import check_choice, check_int
+from ..core.indexed import Indexed
 from ..distributed.failure import Failure
 from ..distributed.topology import active_smp
-from ..extend import node_step
+from ..extend import node_of, node_step
 from ..io.paths import PathsLike, natural_key
 from ..pipe import Pipe
 from ._pretraining_steps import BERT_FIELDS, GPT_FIELDS, BertFiles, GptRows, PaddedBatch, SamplerOrder, padding_of
@@ -47,14 +49,24 @@ def create_pretraining_dataloader(
     zipped: bool = True,
     use_last_file_only: bool = False,
     data_type: str = "openwebtext",
+    *,
+    epoch: int | None = None,
 ) -> DataLoader[Any]:
     """A loader of full batches, each a list of int64 tensors, in the order of torch's `DistributedSampler`.
 
     Every rank of a pipeline calls it. Stage 0 reads the files; the other stages get a loader of the same length over
     `DummyDataset`, or the error that stage 0 met. Without a model-parallel library, the process is stage 0.
+
+    `epoch` does what `loader.sampler.set_epoch` does: it chooses the order, and the windows that long rows are cut to.
     """
     check_choice("data_type", data_type, _FIELDS)
     batch_size = check_int("batch_size", batch_size, 1)
+    epoch = epoch if epoch is None else check_int("epoch", epoch)
+
+    def in_epoch(loader: Any) -> DataLoader[Any]:
+        if epoch is not None:
+            loader.sampler.set_epoch(epoch)
+        return loader
 
     def read() -> DataLoader[Any]:
         dataset: _CachedRows
@@ -62,7 +74,7 @@ def create_pretraining_dataloader(
             dataset = GPTPretrainingDataset(input_paths, max_sequence_length, zipped, use_last_file_only, seed=seed)
         else:
             dataset = BertPretrainingDataset(input_paths, max_sequence_length, use_last_file_only=use_last_file_only)
-        return PretrainingLoader(dataset, batch_size, seed, dp_rank, dp_size, shuffle)
+        return in_epoch(PretrainingLoader(dataset, batch_size, seed, dp_rank, dp_size, shuffle))
 
     smp = active_smp()
     if smp is None or smp.pp_size() == 1:  # no messages, so a process pool may build the loader
@@ -80,7 +92,8 @@ def create_pretraining_dataloader(
         raise steps.error
     dummy = DummyDataset(steps * batch_size, data_type)
     dummy.name_files(input_paths or [], use_last_file_only)
-    return DataLoader(dummy, batch_size, sampler=_DummySampler(dummy), drop_last=True, generator=torch.Generator())
+    sampler = _DummySampler(dummy)
+    return in_epoch(DataLoader(dummy, batch_size, sampler=sampler, drop_last=True, generator=torch.Generator()))
 
 
 class _Rows(Dataset[Any]):
@@ -111,6 +124,10 @@ class _CachedRows(_Rows):
         row = self.pipe[index]
         return [torch.as_tensor(row[name], dtype=torch.int64, device="cpu") for name in self.fields]
 
+    def windows_depend_on(self) -> tuple[Any, ...] | None:
+        """All but the epoch that decides where long rows are cut; None if rows are never cut."""
+        return None
+
     def collate(self, items: list[Any]) -> list[torch.Tensor]:
         """A batch from items, padded as the loader pads."""
         return [
@@ -135,14 +152,25 @@ class GPTPretrainingDataset(_CachedRows):
         use_last_file_only: bool = False,
         *,
         seed: int = 0,
+        epoch: int = 0,
     ) -> None:
         self.max_sequence_length, self.zipped = max_sequence_length, zipped
         self.use_last_file_only = use_last_file_only
         paths = self.name_files(input_paths, use_last_file_only)
         rows = read_jsonl(paths, self.fields).then(GptRows()).cache(workers=_BUILDERS)
+        self._whole, self._cut_by = rows, None
         if max_sequence_length is not None:
             rows = rows.crop(check_int("max_sequence_length", max_sequence_length, 1), seed)
+            self._cut_by = (*map(os.path.abspath, paths), max_sequence_length, seed)
+        rows.set_epoch(epoch)
         super().__init__(rows)
+
+    def windows_depend_on(self) -> tuple[Any, ...] | None:
+        return self._cut_by
+
+    def has_long_rows(self) -> bool:
+        lengths = cast(Indexed, node_of(self._whole)).all_lengths(0, GPT_FIELDS[:1])
+        return bool((lengths > self.max_sequence_length).any())
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, ...]:
         return tuple(super().__getitem__(index))
@@ -197,6 +225,7 @@ class _PipeSampler(DistributedSampler[Any]):
     def __init__(self, pipe: Pipe, dataset: _CachedRows, **options: Any) -> None:
         self.pipes = pipe, dataset.pipe
         super().__init__(dataset, drop_last=True, **options)
+        self.has_epoch = False  # only now: the base class has just set epoch 0
 
     @property
     def epoch(self) -> int:
@@ -204,12 +233,17 @@ class _PipeSampler(DistributedSampler[Any]):
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
+        self.has_epoch = True
         for pipe in self.pipes:
             pipe.set_epoch(epoch)
 
 
 class PretrainingLoader(DataLoader[Any]):
     """Yields what its dataset, sampler and `collate_fn` describe, but from `pipe`, which reads batches at once."""
+
+    _cropped: ClassVar[set[Any]] = set()  # what the loaders of this process have cropped with no epoch set
+    _warned: ClassVar[bool] = False
+    _has_started = False
 
     def __init__(self, dataset: _CachedRows, batch_size: int, seed: int, rank: int, size: int, shuffle: bool) -> None:
         seed = check_int("seed", seed, None)
@@ -221,8 +255,25 @@ class PretrainingLoader(DataLoader[Any]):
         super().__init__(dataset, batch_size, sampler=sampler, **options)
 
     def __iter__(self) -> Iterator[list[torch.Tensor]]:  # type: ignore[override]
+        if not self._has_started:
+            self._has_started = True
+            self._warn_of_same_windows(self.dataset, self.sampler)
         self.pipe.set_epoch(self.pipe.epoch)  # no warning for a repeated order: validation loaders are used that way
         return map(self._to_tensors, self.pipe)
+
+    def _warn_of_same_windows(self, dataset: Any, sampler: Any) -> None:
+        """At the first pass, since `set_epoch` comes after the loader is built, perhaps in another process."""
+        if sampler.has_epoch or self.pipe.epoch or self._warned or not (windows := dataset.windows_depend_on()):
+            return
+        if (crop := (windows, sampler.rank, sampler.num_replicas)) in self._cropped and dataset.has_long_rows():
+            PretrainingLoader._warned = True
+            warnings.warn(
+                f"a second loader cuts the long rows of {dataset.input_file} to the same windows as the first, so the "
+                "rest of those rows is never seen: pass epoch= to create_pretraining_dataloader (0 for validation), "
+                "or call loader.sampler.set_epoch(epoch)",
+                stacklevel=3,
+            )
+        self._cropped.add(crop)
 
     def _to_tensors(self, batch: dict[str, Any]) -> list[torch.Tensor]:
         tensors = list(map(torch.from_numpy, batch.values()))

@@ -76,11 +76,20 @@ def test_the_process_version_is_not_forked_stops_at_max_steps_and_repeats_no_row
     jax.numpy.zeros(1)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        loader = PrefetchDataloader(SOURCES["stream"](), 30, 2, 7, shuffle=False)
+        loader = PrefetchDataloader(SOURCES["stream"](), 30, 2, 7, shuffle=False, processes=True)
     assert multiprocessing.active_children()
     assert tokens(loader) == (TOKENS * 3)[: 30 * 14]
     assert not multiprocessing.active_children()
     assert not [warning for warning in caught if "fork" in str(warning.message)]
+
+
+def test_once_jax_runs_only_a_long_loader_waits_for_a_process():
+    jax.numpy.zeros(1)
+    short = PrefetchDataloader(SOURCES["pipe"](), 30, 2, 7, shuffle=False)
+    assert not multiprocessing.active_children()
+    assert tokens(short) == (TOKENS * 3)[: 30 * 14]
+    with PrefetchDataloader(SOURCES["pipe"](), 10_000, 2, 7):
+        assert multiprocessing.active_children()
 
 
 def test_it_starts_when_built_and_ends_when_told():
