@@ -66,7 +66,7 @@ class PrefetchDataloader(BackgroundLoader):
             pipe = pipe.then(node_step(_shuffle_each_pass, check_int("seed", seed, None), buffer))
         traits = node_of(pipe).traits
         if not traits.known_lengths or isinstance(node_of(pipe), Stream):
-            pipe = pipe.then(node_step(_WithTokens))
+            pipe = pipe.then(node_step(_WithTokens, not isinstance(dataset, Pipe)))
         pipe = (pipe if traits.endless else pipe.repeat()).pack(sequence_length)
         if rank is not None or world_size is not None:
             pipe = pipe.shard(rank, world_size)
@@ -132,8 +132,9 @@ class _WithTokens(Stream, stored_as="_WithTokens"):
 
     keeps_positions = True
 
-    def __init__(self, child: Node) -> None:
+    def __init__(self, child: Node, same_columns: bool) -> None:
         self.child, self.traits = as_stream(child), child.traits
+        self.reads_once = same_columns  # the first rows then spare `pack` a sample, and the dataset a second start
 
     def spec(self) -> str:
         return ""
