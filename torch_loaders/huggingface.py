@@ -110,7 +110,7 @@ class TrainerMixin:
 
     def _text_config(self: Any) -> Any:
         config = getattr(self._bare_model(), "config", None)
-        return config.get_text_config() if hasattr(config, "get_text_config") else None
+        return config.get_text_config() if config and hasattr(config, "get_text_config") else None
 
     def _prepare_inputs(self: Any, inputs: Any) -> Any:
         """The last step before `forward`. With a cache of keys and values, a model looks for no boundaries."""

@@ -89,13 +89,13 @@ def test_a_shuffling_datapipe_has_one_order_in_all_workers_ranks_and_resumes(in_
 
 
 def shuffled_whole():
-    yield from random.sample(range(50), 50)
+    yield from random.Random().sample(range(50), 50)
 
 
 def shuffled_without_end():
-    buffer = list(range(5000))
+    buffer, rng = list(range(5000)), random.Random()
     for number in itertools.count(len(buffer)):
-        place = random.randrange(len(buffer))
+        place = rng.randrange(len(buffer))
         yield {"id": buffer[place], "image": object()}
         buffer[place] = number
 
@@ -121,6 +121,21 @@ READERS = {
 def test_a_source_that_shuffles_itself_is_refused_where_rows_are_skipped(source, reader):
     with pytest.raises(tl.DataError, match=rf"from_iterable\({source.__name__}\) shuffles itself"):
         next(iter(READERS[reader](source)))
+
+
+def test_ranks_that_seed_a_shuffle_alike_are_warned_and_get_each_row_once():
+    def drawn():
+        yield from random.sample(range(50), 50)
+
+    found = []
+    for rank in range(2):
+        random.seed(0)
+        with pytest.warns(UserWarning, match="unless all ranks seed"):
+            found += tl.from_iterable(drawn).shard(rank, 2)
+    assert sorted(found) == list(range(50))
+    for reader in ("workers", "resume"):
+        with pytest.raises(tl.DataError, match="shuffles itself"):
+            next(iter(READERS[reader](drawn)))
 
 
 def test_a_datapipe_that_one_reader_shuffled_freely_cannot_be_resumed():

@@ -5,9 +5,10 @@ A model takes no loss mask, and reads boundaries from `position_ids` only if it 
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,8 @@ from ..transforms.tokens.padding_free import BOUNDARY_KEYS, boundary_values, in_
 from .arrays import to_numpy, to_tensors
 
 
-class ModelInputs(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class ModelInputs:
     """Turns a batch into the arguments of one model."""
 
     accepted: Collection[str] | None  # the names to keep; None keeps all
@@ -59,7 +61,8 @@ class ModelInputs(NamedTuple):
         return arrays | rest | {name: value for name, value in boundary_values(starts).items() if name in wanted}
 
 
-class Collating(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Collating:
     """Runs a collator on rows, and puts back what it drops or overwrites: boundaries, labels and masks."""
 
     collator: Callable[[list[Any]], Any]

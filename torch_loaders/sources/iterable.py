@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterDataPipe
+from torch.utils.data import IterDataPipe, get_worker_info
 from torch.utils.data.graph_settings import apply_random_seed
 
 from ..core.column import copy_row
@@ -56,12 +56,12 @@ class IterableRows(Stream, stored_as="IterableRows"):
             self.replaced(source=detached(self.source), generators=self.generators) if callable(self.source) else self
         )
 
-    def _check(self, seed: int | None) -> None:
+    def _check(self, seed: int | None, ranks_only: bool) -> None:
         """Before rows are skipped on the word of another reader, or of a state."""
         source = detached(self.source) if callable(self.source) else self.source
         with outside_worker():
             if isinstance(source, Iterable) or not _is_one_iterator(source):
-                check_repeatable(lambda: _started(source, seed), self.label())
+                check_repeatable(lambda: _started(source, seed), self.label(), ranks_only)
         self.checked.add(seed is not None)
 
     def _start(self, seed: int | None) -> Iterator[Any]:
@@ -88,7 +88,7 @@ class IterableRows(Stream, stored_as="IterableRows"):
         done, shared = mark or 0, context.shared or context.reader.total > 1
         seed = derive("datapipe", context.epoch) if shared else None
         if (shared or context.resumed) and shared not in self.checked:
-            self._check(seed)
+            self._check(seed, not context.resumed and context.lane.total == 1 and get_worker_info() is None)
         lists = in_lists(self._rows(done, seed), Pacer(ROWS_AT_ONCE))
         while True:
             with outside_worker():
