@@ -94,7 +94,7 @@ def merged_traits(nodes: Iterable[Node]) -> Traits:
 class Step(Recipe):
     """How a node or a stage describes itself: to people, to saved states and to cache keys."""
 
-    reshapes: Collection[str] = ()  # what it does to rows: any of "joined", "cut" and "padded"
+    reshapes: Collection[str] = ()  # what it does to rows: any of "joined", "cut", "padded" and "moved" (along a row)
     keeps_columns = False  # it adds, drops and renames no column
 
     @property

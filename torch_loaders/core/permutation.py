@@ -52,6 +52,11 @@ def hash_rows(key: int | Array, rows: Array) -> Array:
     return _mix(_mix((rows.astype(np.uint64) + np.uint64(1)) * np.uint64(_GOLDEN)) ^ np.asarray(key, np.uint64))
 
 
+def hash_counters(keys: Array, counters: Array) -> Array:
+    """Output number `counters` of the SplitMix64 stream of each key: half the work of `hash_rows`, for random keys."""
+    return _mix(keys + (counters.astype(np.uint64) + np.uint64(1)) * np.uint64(_GOLDEN))
+
+
 def permute(rows: Array, size: int, key: int | Array) -> Array:
     """Where the permutation of `range(size)` named by `key` sends `rows`. `key` is one key, or one for each row."""
     keys = np.atleast_1d(np.asarray(key, np.uint64))

@@ -78,6 +78,11 @@ class Ragged:
     def lengths(self) -> Array:
         return self.offsets[1:] - self.offsets[:-1]
 
+    def ends_with(self, value: Any) -> Array:
+        """For each row, whether that is its last value."""
+        filled = self.lengths > 0
+        return filled & (self.values[self.offsets[1:] - 1] == value) if len(self.values) else filled
+
     def with_values(self, values: Array) -> Ragged:
         return Ragged(values, self.offsets)
 

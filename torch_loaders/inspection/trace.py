@@ -30,7 +30,7 @@ from .tree import chunks_of, private_copy
 
 _EXCERPT_TOKENS = 32
 _PRINTED = 60
-_REGROUPED = {"joined", "cut"}  # after these a row no longer begins where its line does
+_REGROUPED = {"joined", "cut", "moved"}  # after these a row no longer begins where its line does
 
 
 class Traced(NamedTuple):
@@ -200,6 +200,9 @@ class Tracer:
         if node.reshapes and "joined" not in node.reshapes:  # whole rows are measured before they are cut or padded
             spans = self._measured(spans, links[0])
             spans = self._cut(spans, here, links[0]) if "cut" in node.reshapes else spans
+        if "moved" in node.reshapes:
+            self.note(f"{node.label()} moves the tokens: the ranges are those that went into it.")
+            return _unplaced(spans)
         return self._checked(spans, here) if node.runs_user_code else spans
 
     def _read(self, link: Link) -> list[Any]:
