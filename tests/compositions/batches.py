@@ -43,7 +43,7 @@ class Batching(NamedTuple):
         return self.made_by(make, roles={}, clean=False)
 
 
-def batch(model, size, drop_last, pad=None, columns=None):
+def batch(model, size, drop_last, pad=None, columns=None, pad_side=None):
     only_if(not model.batched)
     batching = Batching(model, size, drop_last, bool(pad))
     if not pad:
@@ -51,7 +51,7 @@ def batch(model, size, drop_last, pad=None, columns=None):
     roles = roles_of(model)
 
     def make(rows):
-        return batch_of(padded_together(rows, roles, columns, model.pad_id))
+        return batch_of(padded_together(rows, roles, columns, model.pad_id, side=pad_side))
 
     return batching.made_by(make, batch=batching, roles=roles, clean=not columns)
 

@@ -104,16 +104,26 @@ def pack(model, length, boundaries, drop_last, columns):
     return layout.model_of(rows, model.indexed and model.same_rows and (model.packs_in_place or not model.endless))
 
 
+def _fitting(tokens, length, overflow):
+    """What is kept of a document. The padding at its ends is cut first, and does not make it too long."""
+    real = [token.place for token in tokens if not token.is_padding] or [0]
+    if real[-1] + 1 - real[0] > length:
+        fail_if(overflow == "raise", "a document is too long")
+        if overflow == "drop":
+            return []
+    return tokens[max(min(real[0], len(tokens) - length), 0) :][:length]
+
+
 def fit(model, length, method, boundaries, overflow):
     model = plannable(model)
     layout = Layout(model, length, boundaries is not False, True, None)
 
     def rows(at):
         documents = [list(layout.tokens_of(item)) for item in model.read(at)]
-        fail_if(overflow == "raise" and any(len(tokens) > length for tokens in documents), "a document is too long")
-        for pieces in best_fit(documents, length, overflow == "truncate"):
+        documents = documents if overflow == "split" else [_fitting(each, length, overflow) for each in documents]
+        for pieces in best_fit(documents, length):
             yield [
-                token._replace(begins=token.begins or token.place == start)
+                token._replace(begins=token.begins or token is documents[number][start])
                 for number, start, stop in pieces
                 for token in documents[number][start:stop]
             ]

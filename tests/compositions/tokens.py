@@ -41,13 +41,14 @@ def replaced(values, where, value):
     return [value if flag else old for old, flag in zip(values, where, strict=True)]
 
 
-def _ready_to_pad(row, roles, columns, pad_id):
-    """The row with its masks and no loss on its padding, and what each column is to be filled with."""
+def _ready_to_pad(row, roles, columns, pad_id, side):
+    """The row with its masks and no loss on its padding, and for each column its filling and whether that goes left."""
     fail_if(not all(is_list(row.get(name)) for name in columns or ()), "a named column is missing")
     row, fills = dict(row), {}
     groups = groups_of(row, chosen_roles(roles, columns, alone=True))
     for number, (head, group) in enumerate(groups.items()):
-        fills |= {name: fill_of(kind, pad_id) for name, kind in group.items()}
+        left = side == "left" and group[head] != "targets" and head != "decoder_input_ids"
+        fills |= {name: (fill_of(kind, pad_id), left) for name, kind in group.items()}
         padding = padding_of(row, group)
         for name, kind in group.items():
             if kind == "loss_mask":
@@ -61,27 +62,28 @@ def _ready_to_pad(row, roles, columns, pad_id):
         masks += ["decoder_attention_mask"] * (group[head] == "targets")
         for name in masks:
             if row.get(name) is None:
-                row[name], fills[name] = [int(not pad) for pad in padding], 0
+                row[name], fills[name] = [int(not pad) for pad in padding], (0, left)
     return row, fills
 
 
-def padded_together(rows, roles, columns, pad_id, width=None):
-    rows, each = zip(*(_ready_to_pad(row, roles, columns, pad_id) for row in rows), strict=True)
-    for name, fill in {name: fill for fills in each for name, fill in fills.items()}.items():
+def padded_together(rows, roles, columns, pad_id, width=None, side=None):
+    rows, each = zip(*(_ready_to_pad(row, roles, columns, pad_id, side) for row in rows), strict=True)
+    for name, (fill, left) in {name: fill for fills in each for name, fill in fills.items()}.items():
         fail_if(not all(is_list(row.get(name)) for row in rows), f"only some rows have {name}")
         longest = max(len(row[name]) for row in rows)
         fail_if(width and longest > width, f"{name} is too long")
         for row in rows:
-            row[name] = row[name] + [fill] * ((width or longest) - len(row[name]))
+            filling = [fill] * ((width or longest) - len(row[name]))
+            row[name] = filling + row[name] if left else row[name] + filling
     return rows
 
 
-def pad(model, length, values, columns):
+def pad(model, length, values, columns, side=None):
     roles = roles_of(model)
 
     def change(row):
         required_groups(row, roles)
-        return padded_together([row], roles, columns, model.pad_id if values is None else values, length)[0]
+        return padded_together([row], roles, columns, model.pad_id if values is None else values, length, side)[0]
 
     return each_row(model, change, roles=roles, clean=not columns)
 

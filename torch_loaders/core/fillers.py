@@ -11,8 +11,11 @@ import numpy as np
 from .column import copy_row, is_sequence, is_tensor
 from .columns import Columns
 from .ragged import Array, Ragged
-from .role import IGNORED
+from .role import IGNORED, Role
 from .roles import Roles
+
+CLASSES = ("label", "label_ids")
+"""Other names for `labels`, which transformers' collators rename."""
 
 
 def fillers_of(item: Any) -> Array | None:
@@ -30,6 +33,7 @@ def without_loss(item: Any, fillers: Array | None, roles: Roles) -> Any:
     changed = {}
     for name in item:
         role = roles.of(name, guess=False) if isinstance(name, str) else None
+        role = Role("labels") if name in CLASSES else role
         if role and role.kind in ("labels", "targets", "loss_mask"):
             value = item[name]
             if (isinstance(value, list | Ragged) or is_sequence(value)) and len(value) == len(fillers):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,6 +64,16 @@ class Roles(Recipe):
         batched = self.node.traits.batched
         return Columns.from_rows([row for item in self.items for row in (rows_to_look_at(item) if batched else [item])])
 
+    def has_arrays(self, name: str) -> bool:
+        """Whether some row of the sample holds an array in that column. It starts no source that reads once."""
+        if "sample" not in vars(self) and any(step.reads_once for step in self.node.running()):
+            return False
+        return name in self._with_arrays
+
+    @lazy
+    def _with_arrays(self) -> set[str]:
+        return {name for name, column in self.sample.stored.items() if any(map(is_sequence, to_values(column)))}
+
     @lazy
     def sampled(self) -> dict[str, Role]:
         values = {name: to_values(column) for name, column in self.sample.stored.items()}
@@ -88,6 +99,13 @@ class Roles(Recipe):
             else:
                 roles[name] = Role("sequence", name) if found[name].integers or found[name].varies else OTHER
         return {name: roles.get(name, Role("class") if name == "labels" else OTHER) for name in values}
+
+
+def first_row(node: Node) -> Columns:
+    """It is empty if there is none, or if reading it fails, which a pass will report."""
+    with contextlib.suppress(Exception):
+        return Columns.from_rows(list(islice(_some_items(node.for_sample(), 1), 1)))
+    return Columns({}, 0)
 
 
 def _some_items(node: Node, most: int) -> Iterator[Any]:

@@ -21,20 +21,29 @@ from ..core.node import Node, lazy
 from ..core.ragged import Array, Ragged, offsets_of, spread
 from ..core.role import Role
 from ..core.roles import Roles
+from ..core.stage import Stage
 from ..core.stream import Chunk, Context, Position, Stream, in_multiples
 from ..core.user_code import detached
 from .flat_map import Unbatch
-from .map import Map, map_rows, name_of
+from .map import Convert, Map, map_rows, name_of
 from .rules import unsharded
-from .tokens.pad import Padding
+from .shard import Sharded
+from .tokens.pad import SIDES, Pad, Padding
 
 
-def batch(node: Node, size: int, drop_last: bool, pad: str | None, columns: Any = None) -> Node:
+def batch(
+    node: Node, size: int, drop_last: bool, pad: str | None, columns: Any = None, pad_side: str = "right"
+) -> Node:
     check_choice("pad", pad, (None, "longest"))
     if columns is not None and pad is None:
         raise ValueError('columns= names the columns to pad, so it goes with pad="longest"')
+    check_choice("pad_side", pad_side, SIDES)
+    if pad_side == "left" and pad is None:
+        raise ValueError('pad_side= says where to pad, so it goes with pad="longest"')
     kind = Batch if isinstance(node, Indexed) else StreamBatch
-    return kind(node, check_int("size", size, 1), bool(drop_last), Padding(node, columns) if pad else None)
+    return kind(
+        node, check_int("size", size, 1), bool(drop_last), Padding(node, columns, side=pad_side) if pad else None
+    )
 
 
 def collate(node: Node, fn: Callable[[list[Any]], Any]) -> Node:
@@ -53,6 +62,39 @@ def unbatch(node: Node) -> Node:
     if isinstance(node, _Batched):
         return Unbatch(node, _rows_of_collated if node.collate else _rows_of_ours)
     return Unbatch(node)
+
+
+def with_row_stage(node: Node, stage: Stage) -> Node:
+    """`with_stage` for a random stage that padding does not affect, whose draws must not depend on the batch size.
+
+    After `batch` it is put before it, where each row still has a key of its own.
+    """
+    if not node.traits.batched:
+        return with_stage(node, stage)
+    if (staged := _before_batch(node, stage)) is not None:
+        return staged
+    if any(step.rows_in_batch for step in node.running()):
+        raise ValueError(
+            f"{stage.label()} cannot tell rows apart in batches that a step has changed: move it before batch()"
+        )
+    return with_stage(node, stage)  # these batches were not cut by size, so a row's place in them is its own
+
+
+def _before_batch(node: Node, stage: Stage) -> Node | None:
+    if not node.traits.batched:
+        return with_stage(node, stage)
+    regroups = isinstance(node, _Batched) and not node.collate
+    if not (
+        regroups
+        or node.keeps_items
+        or isinstance(node, Sharded)
+        or isinstance(getattr(node, "stage", None), Pad | Convert)
+    ):
+        return None
+    if (child := _before_batch(node.child, stage)) is None:
+        return None
+    traits = node.traits.but(random=True, random_stages=child.traits.random_stages)
+    return node.over(child).replaced(traits=traits)
 
 
 def _rows_of_ours(batch: Any) -> list[Any]:
@@ -154,7 +196,8 @@ class _Batched(Node):
         self.child, self.size, self.drop_last, self.pad = child, size, drop_last, pad
         self.counts = Counts()
         self.rows_in_batch, self.drops_short_batch = size, drop_last
-        self.reshapes = ("joined", "padded") if pad else ("joined",)
+        self.pads_left = pad is not None and pad.side == "left"
+        self.reshapes = ("joined", *["padded"] * bool(pad), *["moved"] * self.pads_left)
         self.traits = child.traits.but(batched=True, rows_per_item=child.traits.rows_per_item * size)
 
     def over(self, *children: Any) -> Self:
@@ -166,6 +209,7 @@ class _Batched(Node):
 
     def spec(self) -> str:
         options = ", drop_last=True" * self.drop_last + ", pad='longest'" * bool(self.pad)
+        options += ", pad_side='left'" * self.pads_left
         own = f"batch({self.size}{options})"
         return f"{own}.collate({name_of(self.collate)})" if self.collate else own
 

@@ -117,7 +117,7 @@ def test_compositions_that_break_a_promise_are_refused():
         with pytest.raises(ValueError, match=message):
             pipe.bucket(4)
     with pytest.raises(ValueError, match="overflow must be one of"):
-        rows.pack(4, method="fit", overflow="drop")
+        rows.pack(4, method="fit", overflow="skip")
 
 
 def test_cumulative_lengths():

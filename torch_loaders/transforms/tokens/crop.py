@@ -13,12 +13,10 @@ from ...core.node import Node
 from ...core.ragged import Array
 from ...core.role import by_name, ragged_beside
 from ...core.stage import Stage
-from .groups import GroupStage, sequence_names
-
-_KEYS = "<keys>"
+from .groups import RandomGroupStage, sequence_names
 
 
-class Crop(GroupStage):
+class Crop(RandomGroupStage):
     """Each group of tokens gets a window of its own. A decoder's targets stay whole."""
 
     reshapes = ("cut",)
@@ -42,14 +40,7 @@ class Crop(GroupStage):
         starts, stops = self._window(columns.ragged(self.grouping.required_groups(columns)[0].head).lengths, keys)
         return list(zip(starts.tolist(), stops.tolist(), strict=True))
 
-    def __call__(self, columns: Columns, keys: Array | None) -> Columns:
-        assert keys is not None
-        sequence_names(columns)  # refuses rows that are not dicts
-        return super().__call__(columns.updated({_KEYS: keys}), keys)
-
-    def change(self, columns: Columns) -> Columns:
-        keys: Any = columns[_KEYS]
-        columns = columns.keep(name for name in columns if name != _KEYS)
+    def draw(self, columns: Columns, keys: Array) -> Columns:
         main, *others = self.grouping.required_groups(columns)
         for group in [main, *(group for group in others if group.kind == "tokens" and not group.is_decoders)]:
             raggeds = ragged_beside(columns, list(group.roles))

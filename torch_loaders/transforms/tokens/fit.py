@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,13 +19,15 @@ from ...core.ragged import Array, Ragged, offsets_of, spread
 from ...core.stream import Chunk, Context, Stream, in_runs
 from ...core.tape import Pieces, plan_pieces
 from .by_length import STREAM_RUN, plannable
-from .packed_rows import IndexedPacked, Packed
+from .groups import has_boundaries, real_spans
+from .packed_rows import IndexedPacked, Packed, StreamColumns
 
 _CHUNK_TOKENS = 1 << 18
+_MEASURED_AT_ONCE = 256
 
 
 def pack_fit(node: Node, length: int, boundaries: bool | None, overflow: str, columns: Any) -> Node:
-    check_choice("overflow", overflow, ("split", "truncate", "raise", "error"))
+    check_choice("overflow", overflow, ("split", "truncate", "drop", "raise", "error"))
     node = plannable(node, 'pack(method="fit")')
     kind = Fit if isinstance(node, Indexed) else StreamFit
     return kind(
@@ -50,25 +52,56 @@ class _Fitted(Packed):
         return f"pack({self.row_length}, method='fit'{options})"
 
     def order(self) -> str:
-        truncate = ", overflow='truncate'" * (self.overflow == "truncate")
-        return f"pack({self.row_length}, method='fit'{truncate})"
+        option = f", overflow={self.overflow!r}" * (self.overflow in ("truncate", "drop"))
+        return f"pack({self.row_length}, method='fit'{option})"
 
-    def fitted(self, lengths: Array, place: Place | None = None) -> Pieces:
-        """The plan for documents of these lengths. What it cuts is counted."""
-        longer = np.flatnonzero(lengths > self.row_length)
-        if len(longer) and self.overflow == "raise":
+    def key(self) -> Any:
+        """Truncation used to keep a document's first tokens, even if they were padding."""
+        if self.overflow == "truncate" and _has_padding(self.grouping.node.column_names() or self.grouping.sample):
+            return super().key(), "padding is cut first"
+        return super().key()
+
+    def fitted(
+        self, lengths: Array, names: list[str], read: Callable[[Array], Columns], place: Place | None = None
+    ) -> Pieces:
+        """The plan for documents of these lengths, some of which it may `read`. What it cuts or drops is counted."""
+        width, longer = self.row_length, np.flatnonzero(lengths > self.row_length)
+        if self.overflow == "split":
+            self.counts.add("split_documents", len(longer), place)
+            return plan_fit(lengths, width, False)
+        starts, stops = np.zeros_like(longer), lengths[longer]
+        for first in range(0, len(longer) if _has_padding(names) else 0, _MEASURED_AT_ONCE):
+            some = slice(first, first + _MEASURED_AT_ONCE)
+            starts[some], stops[some] = self._without_padding(read(longer[some]), names)
+        is_over = stops - starts > width
+        over, sizes = longer[is_over], (stops - starts)[is_over]
+        if len(over) and self.overflow == "raise":
             raise RowError(
-                f"this document has {lengths[longer[0]]} tokens, more than a row's {self.row_length}: "
-                'pass overflow="split" or "truncate", or filter it out',
-                int(longer[0]),
+                f"this document has {sizes[0]} tokens, more than a row's {width}: "
+                'pass overflow="split", "truncate" or "drop"',
+                int(over[0]),
             )
-        cuts = {"split_documents": len(longer)}
-        if self.overflow == "truncate":
-            lost = int((lengths[longer] - self.row_length).sum())
-            cuts = {"truncated_documents": len(longer), "truncated_tokens": lost}
-        for kind, count in cuts.items():
-            self.counts.add(kind, count, place)
-        return plan_fit(lengths, self.row_length, self.overflow == "truncate")
+        fate, lost = ("dropped", sizes) if self.overflow == "drop" else ("truncated", sizes - width)
+        self.counts.add(f"{fate}_documents", len(over), place)
+        self.counts.add(f"{fate}_tokens", int(lost.sum()), place)
+        starts = np.minimum(starts, lengths[longer] - width)
+        if self.overflow == "drop":
+            lengths = lengths.copy()
+            lengths[over] = 0
+        pieces = plan_fit(lengths, width, True)
+        if not starts.any():
+            return pieces
+        shifts = np.zeros_like(lengths)
+        shifts[longer] = starts
+        return pieces._replace(starts=pieces.starts + shifts[pieces.rows], stops=pieces.stops + shifts[pieces.rows])
+
+    def _without_padding(self, documents: Columns, names: list[str]) -> tuple[Array, Array]:
+        """Where each document's tokens start and stop between the padding that it came with."""
+        return real_spans(documents.ragged(names[0]), self.grouping.groups(documents)[0].padding(documents))
+
+
+def _has_padding(names: Collection[str] | Columns) -> bool:
+    return has_boundaries(names) or any(name.endswith("attention_mask") for name in names)
 
 
 class Fit(_Fitted, IndexedPacked, stored_as="Fit"):
@@ -77,8 +110,12 @@ class Fit(_Fitted, IndexedPacked, stored_as="Fit"):
     @lazy
     def whole_plan(self) -> Pieces:
         lengths = self.child.all_lengths(0, self.names[:1])
+
+        def read(rows: Array) -> Columns:
+            return self.child.plan_spans(rows, np.zeros_like(rows), lengths[rows], 0, self.names)(0, len(rows))
+
         with self.child.naming_faults(np.arange(len(lengths)), 0):
-            return self.fitted(lengths, ("documents", len(lengths)))
+            return self.fitted(lengths, self.names, read, ("documents", len(lengths)))
 
     def prepare(self) -> None:
         super().prepare()
@@ -96,6 +133,8 @@ class Fit(_Fitted, IndexedPacked, stored_as="Fit"):
 
     def plan(self, rows: Array, epoch: int) -> Reader:
         pieces = self.pieces(rows, epoch)
+        if self.watched.is_due():
+            return self.plan_watched(pieces, epoch)
         return self.finishing(plan_pieces(self.child, pieces, epoch, self.names), pieces)
 
 
@@ -106,24 +145,25 @@ class StreamFit(_Fitted, Stream, stored_as="StreamFit"):
     rows_before_first = STREAM_RUN
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
-        position, names = mark or (None, None)
+        position, *chosen = mark or [None]
+        packed = StreamColumns(self, *chosen)
         step = max(_CHUNK_TOKENS // self.row_length, 1)
         for documents, start in in_runs(self.child.read(context, position), STREAM_RUN):
-            names, documents = self.documents_of(documents, names)
+            documents = packed.documents_of(documents)
             with blaming(self, documents.source.describe):
-                pieces = self.fitted(documents.ragged(names[0]).lengths)
+                pieces = self.fitted(documents.ragged(packed.names[0]).lengths, packed.names, documents.take)
             count = len(pieces.offsets) - 1
             for first in range(0, count, step):
                 some = _some_rows(pieces, np.arange(first, min(first + step, count)))
-                yield Chunk(self._rows(documents, some), [start, names], first)
+                yield Chunk(self._rows(documents, some, packed), [start, *packed.mark], first)
 
-    def _rows(self, documents: Columns, pieces: Pieces) -> Columns:
+    def _rows(self, documents: Columns, pieces: Pieces, packed: StreamColumns) -> Columns:
         def join(ragged: Ragged) -> Ragged:
             begins = ragged.offsets[pieces.rows]
             spans = Ragged.gather(ragged.values, begins + pieces.starts, begins + pieces.stops)
             return Ragged(spans.values, spans.offsets[pieces.offsets])
 
-        return self.joined(documents, pieces, join)
+        return self.joined(documents, pieces, join, packed.types)
 
 
 def plan_fit(lengths: Array, width: int, truncate: bool) -> Pieces:

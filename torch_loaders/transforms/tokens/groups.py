@@ -19,6 +19,7 @@ from ...core.stage import Stage
 
 _KEY_REVISION = 2  # the first release guessed roles otherwise, and left the pad id out of its keys
 _HEADS = ("tokens", "targets", "sequence")
+_KEYS = "<keys>"
 
 
 class Group(NamedTuple):
@@ -164,6 +165,16 @@ def has_boundaries(names: Container[str]) -> bool:
     return "segment_ids" in names and "position_ids" in names
 
 
+def real_spans(tokens: Ragged, padding: Array | None) -> tuple[Array, Array]:
+    """Where each row starts and stops once the padding at its two ends is gone. A row of padding alone gives 0:0."""
+    if padding is None or not padding.any():
+        return np.zeros(len(tokens), np.int64), tokens.lengths
+    real, begins = np.append(np.flatnonzero(~padding), 0), tokens.offsets[:-1]
+    bounds = real[:-1].searchsorted(tokens.offsets)
+    filled = bounds[1:] > bounds[:-1]
+    return (real[bounds[:-1]] - begins) * filled, (real[bounds[1:] - 1] + 1 - begins) * filled
+
+
 def is_null(columns: Columns, name: str) -> bool:
     """Whether the column holds only None, which is how Parquet says that rows lack it."""
     return isinstance(column := columns.stored[name], list) and all(value is None for value in column)
@@ -219,3 +230,19 @@ class GroupStage(Stage):
 
     def declared(self, name: str, upstream: Node, guess: bool) -> Role | None:
         return self.grouping.passed_on(name, guess)
+
+
+class RandomGroupStage(GroupStage):
+    """A `GroupStage` with a seed. `draw` also gets each row's key."""
+
+    def draw(self, columns: Columns, keys: Array) -> Columns:
+        raise NotImplementedError
+
+    def __call__(self, columns: Columns, keys: Array | None) -> Columns:
+        assert keys is not None
+        sequence_names(columns)  # refuses rows that are not dicts
+        return super().__call__(columns.updated({_KEYS: keys}), keys)
+
+    def change(self, columns: Columns) -> Columns:
+        keys: Any = columns[_KEYS]
+        return self.draw(columns.keep(name for name in columns if name != _KEYS), keys)

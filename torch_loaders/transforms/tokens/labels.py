@@ -9,7 +9,7 @@ import numpy as np
 
 from ...core.columns import Columns
 from ...core.errors import RowError, check_int
-from ...core.fillers import fillers_of, without_loss
+from ...core.fillers import CLASSES, fillers_of, without_loss
 from ...core.node import Node
 from ...core.ragged import Array, Ragged
 from ...core.role import IGNORED, TOKENS, Role, ragged_beside
@@ -98,7 +98,8 @@ class WithLabels(GroupStage):
         names = self.grouping.node.column_names()
         special = [name for name in names or () if (role := self.grouping.of(name, False)) and role.kind != "per_token"]
         plain = names is not None and TOKENS in names and set(special) <= {TOKENS, "attention_mask", "loss_mask"}
-        return self.spec() if plain and not self.columns else (self.spec(), self.grouping.key())
+        key = self.spec() if plain and not self.columns else (self.spec(), self.grouping.key())
+        return (key, CLASSES) if names and "valid" in names and any(name in names for name in CLASSES) else key
 
     def source_of(self, name: str) -> str | None:
         return None if name.endswith("labels") else name

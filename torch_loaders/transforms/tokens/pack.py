@@ -18,7 +18,7 @@ from ...core.tape import Offsets, Pieces, cut
 from ..rules import check_known_lengths, check_rows, unsharded
 from ..shuffle import Shuffle
 from .fit import pack_fit
-from .packed_rows import IndexedPacked, Packed
+from .packed_rows import IndexedPacked, Packed, StreamColumns
 
 _MOST_BARREN_CHUNKS = 10_000
 
@@ -82,6 +82,8 @@ class Pack(_Concatenated, IndexedPacked, stored_as="Pack"):
     def plan(self, rows: Array, epoch: int) -> Reader:
         if not self.may_pad and not self.traits.endless:
             self.counts.add("dropped_tokens", self.tokens % self.row_length, ("epoch", epoch))
+        if self.watched.is_due():
+            return self.plan_watched(self.pieces(rows, epoch), epoch)
         read_joined = self.child.tape(epoch, self.names).plan(*self._ranges(rows))
         return self.finishing(read_joined, self.pieces(rows, epoch) if self.boundaries else None)
 
@@ -92,11 +94,12 @@ class StreamPack(_Concatenated, Stream, stored_as="StreamPack"):
     child: Stream
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
-        position, used, names = mark or (None, 0, None)
+        position, used, *chosen = mark or (None, 0)
+        packed = StreamColumns(self, *chosen)
         held: list[Columns] = []
         tokens, barren = -used, 0
         for chunk in self.child.read(context, position):
-            names, documents = self.documents_of(chunk.columns, names)
+            documents, names = packed.documents_of(chunk.columns), packed.names
             held.append(documents)
             offsets = documents.ragged(names[0]).offsets
             tokens += int(offsets[-1])
@@ -108,18 +111,20 @@ class StreamPack(_Concatenated, Stream, stored_as="StreamPack"):
             if tokens < self.row_length:
                 continue
             whole, tokens = tokens - tokens % self.row_length, tokens % self.row_length
-            yield Chunk(self._rows(Columns.concat(held), used, whole), [position, used, names])
+            yield Chunk(self._rows(Columns.concat(held), used, whole, packed), [position, used, *packed.mark])
             # The cut falls in this chunk, because less than a row was held before it.
             end = int(offsets[-1]) - tokens
             first = int(np.searchsorted(offsets, end, "right")) - 1
             position, used = chunk.position(first), end - int(offsets[first])
             held = [held[-1].slice(first, len(documents))]
         if self.may_pad and tokens > 0:
-            yield Chunk(self._rows(Columns.concat(held), used, tokens), [position, used, names])
+            yield Chunk(self._rows(Columns.concat(held), used, tokens, packed), [position, used, *packed.mark])
         elif tokens > 0:
             self.counts.add("dropped_tokens", tokens, (f"reader {context.reader}", context.epoch))
 
-    def _rows(self, documents: Columns, used: int, tokens: int) -> Columns:
+    def _rows(self, documents: Columns, used: int, tokens: int, packed: StreamColumns) -> Columns:
         bounds = np.append(np.arange(0, tokens, self.row_length), tokens)
         pieces = cut(bounds[:-1] + used, bounds[1:] + used, Offsets(documents.ragged(next(iter(documents))).offsets))
-        return self.joined(documents, pieces, lambda ragged: Ragged(ragged.values[used : used + tokens].copy(), bounds))
+        return self.joined(
+            documents, pieces, lambda ragged: Ragged(ragged.values[used : used + tokens].copy(), bounds), packed.types
+        )

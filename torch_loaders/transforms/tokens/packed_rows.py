@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from typing_extensions import Self
 
-from ...core.column import Column, is_sequence, to_values
+from ...core.column import Column
 from ...core.columns import Columns, Reader
 from ...core.counts import Counts
 from ...core.errors import DataError, RowError, check_int
@@ -18,9 +18,11 @@ from ...core.mapped import blaming
 from ...core.node import Node, lazy
 from ...core.permutation import hash_rows
 from ...core.ragged import Array, Ragged, offsets_of
-from ...core.role import IGNORED, SUPERVISION, Role, by_name, check_none_left_out, ragged_beside
-from ...core.tape import Pieces
-from .groups import Group, Grouping, has_boundaries, is_null, sequence_names
+from ...core.role import IGNORED, SUPERVISION, Role, ragged_beside
+from ...core.tape import Pieces, plan_pieces
+from .groups import Group, Grouping, has_boundaries, is_null
+from .late_columns import Watched, check_late_columns
+from .number_types import Types, common_types, in_types, other_typed
 from .pad import INT64, Padding, padded, with_value
 
 _LONG_PIECE = 200  # from this mean length on, copying a slice for each piece is quicker
@@ -35,11 +37,10 @@ _TARGETS = (
 class Packed(Node):
     """The options of `pack`, and the layout of its rows."""
 
-    reshapes = ("joined",)
-
     def __init__(self, child: Any, row_length: int, boundaries: bool, may_pad: bool, columns: Any) -> None:
         self.child, self.row_length = child, check_int("length", row_length, 1)
         self.boundaries, self.may_pad = boundaries, may_pad
+        self.reshapes = ("joined", "padded") if may_pad else ("joined",)
         self.grouping, self.counts = Grouping(child, columns), Counts()
         drops = "pack() keeps only the columns that have one value for each token"
         self.traits = child.traits.but(sources=1, sized=False, drops=drops)
@@ -50,7 +51,9 @@ class Packed(Node):
         return self.replaced(child=children[0], grouping=Grouping(children[0], self.grouping.chosen))
 
     def for_sample(self) -> Node:
-        return self if isinstance(self, Indexed) else self.replaced(child=self.child.for_sample(), counts=Counts())
+        if isinstance(self, Indexed):
+            return self
+        return self.replaced(child=self.child.for_sample(), counts=self.counts.apart())
 
     def declared(self, name: str, guess: bool) -> Role | None:
         return Role("labels") if name == "labels" else self.grouping.passed_on(name, guess)
@@ -80,8 +83,18 @@ class Packed(Node):
         revised = revised or any(name.endswith(("_labels", "_attention_mask")) for name in names)
         return (self.spec(), self.grouping.key()) if revised else self.spec()
 
-    def finish(self, joined: Columns, piece_lengths: Array, piece_offsets: Array) -> Columns:
+    def finish(self, joined: Columns, piece_lengths: Array, piece_offsets: Array, types: Types) -> Columns:
         """Dense rows from ragged ones, where row i is made of pieces `piece_offsets[i]:piece_offsets[i + 1]`."""
+        if (typed := in_types(joined, types)) is not None:
+            return self._finish(typed, piece_lengths, piece_offsets)
+        rows = []
+        for row in range(len(joined)):
+            offsets = piece_offsets[row : row + 2] - piece_offsets[:1]
+            lengths = piece_lengths[slice(*offsets)] if self.boundaries else piece_lengths
+            rows.append(self.finish(joined.slice(row, row + 1), lengths, offsets - offsets[:1], types))
+        return Columns.concat(rows)
+
+    def _finish(self, joined: Columns, piece_lengths: Array, piece_offsets: Array) -> Columns:
         tokens = next(iter(joined))
         first = joined.ragged(tokens)
         groups = self.grouping.groups(joined) if len(joined.stored) > 1 else []
@@ -136,21 +149,7 @@ class Packed(Node):
             joined = joined.keep(name for name in joined if name != "attention_mask")
         return joined.updated(added, dict.fromkeys(added, INT64)), starts
 
-    def documents_of(self, rows: Columns, names: list[str] | None) -> tuple[list[str], Columns]:
-        """For a stream: the columns to pack, which a sample decides, and those columns of `rows`, all ragged."""
-        with blaming(self, rows.source.describe):
-            if not names:  # not by `rows` alone: they may be a single one, and differ by worker and epoch
-                known = self.child.column_names() is not None or any(step.reads_once for step in self.child.running())
-                sample = [] if known else [self.grouping.sample]
-                names = self.names_to_pack(Columns.concat([rows, *sample]))
-            check_none_left_out(rows, names)
-            raggeds = ragged_beside(rows, names)
-        if not self.grouping.chosen:
-            _warn_of_late_columns(rows, names)
-        dtypes = {name: rows.dtypes[name] for name in names if name in rows.dtypes}
-        return names, Columns(dict(raggeds), len(rows), dtypes, rows.origin)
-
-    def joined(self, documents: Columns, pieces: Pieces, join: Callable[[Ragged], Ragged]) -> Columns:
+    def joined(self, documents: Columns, pieces: Pieces, join: Callable[[Ragged], Ragged], types: Types) -> Columns:
         """For a stream: the finished rows that `join` makes of each column. A row's origin is its first document's."""
         firsts = pieces.offsets[:-1]
         origin = documents.source.take(pieces.rows[firsts])
@@ -158,17 +157,40 @@ class Packed(Node):
         rows = Columns(
             {name: join(documents.ragged(name)) for name in documents}, len(firsts), documents.dtypes, origin
         )
-        return self.finish(rows, pieces.stops - pieces.starts, pieces.offsets)
+        return self.finish(rows, pieces.stops - pieces.starts, pieces.offsets, types)
 
 
-def _warn_of_late_columns(rows: Columns, names: list[str]) -> None:
-    """A column that the first rows lack is not packed. If it lines up at two lengths, that is no coincidence."""
-    for name in sequence_names(rows):
-        if name not in names and not by_name(name):
-            beside = zip(to_values(rows.stored[name]), np.diff(rows.ragged(names[0]).offsets), strict=True)
-            lengths = {(len(value), tokens) for value, tokens in beside if is_sequence(value)}
-            if len(lengths) > 1 and all(found == tokens for found, tokens in lengths):
-                warnings.warn(f"pack() drops {name!r}: give it to the first rows too, or select()", stacklevel=2)
+class StreamColumns:
+    """The columns that one pass over a stream packs, and their types. Its marks end with `mark`."""
+
+    def __init__(self, step: Packed, names: list[str] | None = None, types: dict[str, str] | None = None) -> None:
+        self.step, self.names = step, names or []
+        self.types: Types = {name: np.dtype(dtype) for name, dtype in (types or {}).items()}
+        self.mixed = bool(types)
+
+    @property
+    def mark(self) -> list[Any]:
+        """While all documents are alike, the one at the mark shows the types."""
+        return [self.names, *[{name: dtype.name for name, dtype in self.types.items()}] * self.mixed]
+
+    def documents_of(self, rows: Columns) -> Columns:
+        """Those columns of `rows`, all ragged."""
+        step, sample = self.step, []
+        with blaming(step, rows.source.describe):
+            if not self.names:  # not by `rows` alone: they may be a single one, and differ by worker and epoch
+                known = step.child.column_names() is not None or any(each.reads_once for each in step.child.running())
+                sample = [] if known else [step.grouping.sample]
+                self.names = step.names_to_pack(Columns.concat([rows, *sample]))
+            check_late_columns(rows, self.names, step.grouping, step.counts)
+            raggeds = ragged_beside(rows, self.names)
+        dtypes = {name: rows.dtypes[name] for name in self.names if name in rows.dtypes}
+        documents = Columns(dict(raggeds), len(rows), dtypes, rows.origin)
+        if len(raggeds[self.names[0]].values):
+            if not self.types:
+                first = rows.take(np.flatnonzero(raggeds[self.names[0]].lengths)[:1])
+                self.types = common_types(step.child, Columns.concat([first, *sample]), self.names)
+            self.mixed = self.mixed or bool(other_typed(documents, self.types))
+        return documents
 
 
 def _without_loss(joined: Columns, group: Group, where: Array | None, *kinds: str) -> Columns:
@@ -219,6 +241,17 @@ class IndexedPacked(Packed, Indexed):
         late = [name for name in SUPERVISION if name in _known_names(self.child) and name not in sample]
         return names + late if names else []
 
+    @lazy
+    def types(self) -> Types:
+        return common_types(self.child, self.grouping.sample, self.names)
+
+    @lazy
+    def watched(self) -> Watched:
+        return Watched(self.child, self.names, self.grouping, self.counts)
+
+    def plan_watched(self, pieces: Pieces, epoch: int) -> Reader:
+        return self.finishing(plan_pieces(self.watched, pieces, epoch, self.names), pieces)
+
     def column_names(self) -> Collection[str]:
         if self.boundaries:
             return [*(name for name in self.names if name != "attention_mask"), "position_ids", "segment_ids"]
@@ -228,10 +261,10 @@ class IndexedPacked(Packed, Indexed):
         """A reader of finished rows. Only boundaries need the `pieces`."""
         if pieces is None:
             nothing = np.zeros(0, np.int64)
-            return lambda start, stop: self.finish(read_joined(start, stop), nothing, nothing)
+            return lambda start, stop: self.finish(read_joined(start, stop), nothing, nothing, self.types)
         lengths, offsets = pieces.stops - pieces.starts, pieces.offsets
         return lambda start, stop: self.finish(
-            read_joined(start, stop), lengths[offsets[start] : offsets[stop]], offsets[start : stop + 1]
+            read_joined(start, stop), lengths[offsets[start] : offsets[stop]], offsets[start : stop + 1], self.types
         )
 
     def lengths(self, rows: Array, epoch: int, name: str) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...core.columns import Columns
-from ...core.errors import RowError, check_int
+from ...core.errors import RowError, check_choice, check_int
 from ...core.node import Node
 from ...core.ragged import Array, Ragged
 from ...core.role import IGNORED, TOKENS, Role, ragged_beside
@@ -17,16 +17,18 @@ from ...core.stage import Stage
 from .groups import Group, Grouping, GroupStage, has_boundaries, is_null, on_alike_rows
 
 INT64 = np.dtype(np.int64)
+SIDES = ("right", "left")
 
 
-def padded(ragged: Ragged, width: int, fill: Any, dtype: np.dtype[Any] | None, name: str) -> Array:
-    """The rows as one array of `dtype`, each filled up to `width`."""
+def padded(ragged: Ragged, width: int, fill: Any, dtype: np.dtype[Any] | None, name: str, left: bool = False) -> Array:
+    """The rows as one array of `dtype`, each filled up to `width` on the right, or on the `left`."""
     dtype = dtype or ragged.values.dtype
     dtype = INT64 if fill == IGNORED and dtype.kind == "u" else dtype
     if dtype.kind in "iu" and not (fill == int(fill) and np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max):
         raise RowError(f"column {name!r} is {dtype}, which cannot hold the padding value {fill}")
     dense = np.full((len(ragged), width, *ragged.values.shape[1:]), fill, dtype)
-    dense[np.arange(width) < ragged.lengths[:, None]] = ragged.values
+    places = np.arange(width)
+    dense[(places[::-1] if left else places) < ragged.lengths[:, None]] = ragged.values
     return dense
 
 
@@ -48,9 +50,9 @@ def with_value(columns: Columns, name: str, source: str, where: Array | None, va
 class Padding(Grouping):
     """Pads the columns that `node` gives. `values` is another pad id, or a value for each column."""
 
-    def __init__(self, node: Node, columns: Any = None, values: Any = None) -> None:
+    def __init__(self, node: Node, columns: Any = None, values: Any = None, side: str = "right") -> None:
         super().__init__(node, columns, only=True)
-        self.values = values
+        self.values, self.side = values, side
 
     def key(self) -> Any:
         return super().key(), list(dict.fromkeys(step.pad_id for step in self.node.walk()))
@@ -66,10 +68,10 @@ class Padding(Grouping):
 
     def pad(self, columns: Columns, width: int | None = None) -> Columns:
         """Each column of each group filled up to `width`, or to its own longest row. Rows without a mask get one."""
-        fills: dict[str, Any] = {}
+        fills: dict[str, tuple[Any, bool]] = {}
         columns = on_alike_rows(lambda rows: self._with_masks(rows, fills), columns)
         dense = {}
-        for name, fill in fills.items():
+        for name, (fill, left) in fills.items():
             ragged = columns.ragged(name)
             if width is not None and (longer := np.flatnonzero(ragged.lengths > width)).size:
                 raise RowError(
@@ -77,20 +79,21 @@ class Padding(Grouping):
                     "crop() the rows first, or tokenize with max_length=",
                     int(longer[0]),
                 )
-            dense[name] = padded(ragged, width or int(ragged.lengths.max()), fill, columns.dtype(name), name)
+            dense[name] = padded(ragged, width or int(ragged.lengths.max()), fill, columns.dtype(name), name, left)
         return columns.updated(dense)
 
-    def _with_masks(self, columns: Columns, fills: dict[str, Any]) -> Columns:
-        """Add the masks that are missing, and note in `fills` what each column is to be padded with."""
+    def _with_masks(self, columns: Columns, fills: dict[str, tuple[Any, bool]]) -> Columns:
+        """Add the masks that are missing, and note in `fills` each column's padding, and whether it goes left."""
         groups = self.groups(columns)
         for group in groups:
-            fills |= {name: self.fill(name, role, group is groups[0]) for name, role in group.roles.items()}
+            left = self.side == "left" and not group.is_decoders  # models shift targets from their first place on
+            fills |= {name: (self.fill(name, role, group is groups[0]), left) for name, role in group.roles.items()}
             columns = without_loss_on_padding(columns, group)
             for name in _mask_names(group, groups[0], columns):
                 tokens, padding = columns.ragged(group.head), group.padding(columns)
                 real = np.ones(len(tokens.values), bool) if padding is None else ~padding
                 mask = tokens.with_values(real.view(np.uint8))
-                columns, fills[name] = columns.updated({name: mask}, {name: INT64}), 0
+                columns, fills[name] = columns.updated({name: mask}, {name: INT64}), (0, left)
         return columns
 
 
@@ -130,10 +133,11 @@ def without_loss_on_padding(columns: Columns, group: Group) -> Columns:
 
 class Pad(GroupStage):
     grouping: Padding
-    reshapes = ("padded",)
 
-    def __init__(self, length: int, values: Any, columns: Sequence[str] | None) -> None:
+    def __init__(self, length: int, values: Any, columns: Sequence[str] | None, side: str = "right") -> None:
         super().__init__(columns)
+        check_choice("side", side, SIDES)
+        self.side, self.reshapes = side, ("padded", "moved") if side == "left" else ("padded",)
         self.length = check_int("length", length, 1)
         fills = values.values() if isinstance(values, Mapping) else [0 if values is None else values]
         if not all(isinstance(fill, Real) for fill in fills):
@@ -142,7 +146,7 @@ class Pad(GroupStage):
         self.rows_at_once = max((1 << 18) // self.length, 1)
 
     def bind(self, upstream: Node) -> Stage:
-        return self.replaced(grouping=Padding(upstream, self.columns, self.values))
+        return self.replaced(grouping=Padding(upstream, self.columns, self.values, self.side))
 
     def change(self, columns: Columns) -> Columns:
         for name in self.values if isinstance(self.values, dict) else ():
@@ -151,7 +155,7 @@ class Pad(GroupStage):
         return self.grouping.pad(columns, self.length)
 
     def spec(self) -> str:
-        return f"pad({self.length})"
+        return f"pad({self.length}, side='left')" if self.side == "left" else f"pad({self.length})"
 
     def key(self) -> Any:
         return self.spec(), self.values, self.columns, self.grouping.key()
