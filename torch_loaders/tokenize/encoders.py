@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable
-from itertools import accumulate, chain, combinations_with_replacement, takewhile
+from itertools import accumulate, chain, combinations_with_replacement
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..core.errors import RowError
-from ..core.ragged import Ragged, offsets_of, spread
+from ..core.ragged import Array, Ragged, offsets_of, spread
 from . import backends
 from .definition import Definition, is_bare, is_transformers
 from .forking import process
@@ -20,11 +20,14 @@ from .source import TokenizerSource
 # Two samples, since one may happen to encode to a special token, and then fits in more than one place.
 _SAMPLES = (("a", "b 1"), ("the 2 words", "0"))
 
-Encoded = tuple[Ragged, Ragged | None]
-"""The ids, and the type ids of a pair if the tokenizer gives them."""
-
 Slot = tuple[int, int]
 """A place in a row, and its type id. It holds a special token's id, or -1 for the first text and -2 for the second."""
+
+
+class Encoded(NamedTuple):
+    ids: Ragged
+    type_ids: Ragged | None  # of a pair, if the tokenizer gives them
+    cut: Array | None  # under a `max_length`, how many tokens each row lost
 
 
 class RowForm(NamedTuple):
@@ -34,6 +37,7 @@ class RowForm(NamedTuple):
     eos_id: int | None  # ends the row, unless the tokenizer adds it itself
     max_length: int | None
     target: bool = False
+    special_tokens: bool = True  # whether the tokenizer adds its own
 
     def check_room(self, special: int) -> None:
         if self.max_length is not None and self.max_length <= special:
@@ -71,8 +75,12 @@ class BatchEncoder:
     """Encodes many texts at once on a back end, and does the rest itself, so that it is alike on every back end."""
 
     def __init__(self, definition: Definition, backend: backends.Backend, slots: list[Slot], form: RowForm) -> None:
-        ending = takewhile(lambda slot: slot >= 0, (slot for slot, _ in reversed(slots)))
-        if form.eos_id is not None and form.eos_id not in ending:
+        slots = [slot for slot in slots if form.special_tokens or slot[0] < 0]
+        texts = [at for at, (slot, _) in enumerate(slots) if slot < 0]
+        self.opening, self.ending = ([slot for slot, _ in some] for some in (slots[: texts[0]], slots[texts[-1] + 1 :]))
+        self.appends = form.eos_id is not None and form.eos_id not in self.ending
+        if self.appends:
+            assert form.eos_id is not None
             slots = [*slots, (form.eos_id, slots[-1][1])]
         self._slots, self._type_ids = zip(*slots, strict=True)
         self._special = len(slots) - form.texts
@@ -81,7 +89,10 @@ class BatchEncoder:
         self._standard = backends.standard(definition)
 
     def __call__(self, *columns: list[str]) -> Encoded:
-        texts = self._truncated([self._encode(column) for column in columns])
+        whole = [self._encode(column) for column in columns]
+        texts, cut = self._truncated(whole), None
+        if self._form.max_length is not None:
+            cut = np.sum([before.lengths - after.lengths for before, after in zip(whole, texts, strict=True)], axis=0)
         sizes = [texts[~slot].lengths if slot < 0 else np.ones(len(texts[0]), np.int64) for slot in self._slots]
         offsets = offsets_of(sum(sizes[1:], sizes[0]))
         ids, is_first_text = np.empty(offsets[-1], np.uint32), np.ones(offsets[-1], bool)
@@ -91,9 +102,9 @@ class BatchEncoder:
                 ids[places], is_first_text[places] = slot if slot >= 0 else texts[1].values, False
         ids[is_first_text] = texts[0].values
         if len(texts) == 1 or not self._definition.has_type_ids:
-            return Ragged(ids, offsets), None
+            return Encoded(Ragged(ids, offsets), None, cut)
         types = np.repeat(np.tile(np.array(self._type_ids, np.uint8), len(texts[0])), np.stack(sizes, 1).ravel())
-        return Ragged(ids, offsets), Ragged(types, offsets)
+        return Encoded(Ragged(ids, offsets), Ragged(types, offsets), cut)
 
     def _truncated(self, texts: list[Ragged]) -> list[Ragged]:
         """transformers' "longest_first": the longer text gives way, and keeps the odd token if both must."""
@@ -132,16 +143,23 @@ class ReferenceEncoder:
         for text in ("", "a", "the 2 words"):
             with contextlib.suppress(Exception):  # a small vocabulary without an unknown token
                 samples.append(self._call([text] * form.texts, None)[0])
-        ending = commonprefix([ids[::-1] for ids in samples]) or []  # noqa: RUF071 (it takes lists too)
-        self._appends = form.eos_id is not None and form.eos_id not in ending
-        form.check_room(min(map(len, samples), default=0) + self._appends)
+        self.opening = list(commonprefix(samples))  # noqa: RUF071 (it takes lists too)
+        self.ending = list(commonprefix([ids[::-1] for ids in samples]))[::-1]  # noqa: RUF071
+        self.appends = form.eos_id is not None and form.eos_id not in self.ending
+        form.check_room(min(map(len, samples), default=0) + self.appends)
 
     def __call__(self, *columns: list[str]) -> Encoded:
-        limit = self._form.max_length and self._form.max_length - self._appends
-        found = _row_by_row(lambda texts: self._call(list(texts), limit), zip(*columns, strict=True))
-        rows = [ids[:limit] + [self._form.eos_id] * self._appends for ids, _ in found]
-        types = [(own[:limit] + (own[-1:] or [1]))[: len(row)] for (_, own), row in zip(found, rows, strict=True)]
-        return backends.pack_ids(rows), backends.pack_ids(types, np.uint8) if self._typed else None
+        limit = self._form.max_length and self._form.max_length - self.appends
+        found = _row_by_row(lambda texts: self._within(list(texts), limit), zip(*columns, strict=True))
+        rows = [ids[:limit] + [self._form.eos_id] * self.appends for ids, _, _ in found]
+        types = [(own[:limit] + (own[-1:] or [1]))[: len(row)] for (_, own, _), row in zip(found, rows, strict=True)]
+        cut = np.array([lost for _, _, lost in found], np.int64) if limit else None
+        return Encoded(backends.pack_ids(rows), backends.pack_ids(types, np.uint8) if self._typed else None, cut)
+
+    def _within(self, texts: list[str], limit: int | None) -> tuple[list[Any], list[int], int]:
+        """The ids, the type ids, and how many tokens `limit` took. Only the tokenizer knows how it cuts a long row."""
+        ids, types = self._call(texts, None)
+        return (*self._call(texts, limit), len(ids) - limit) if limit and len(ids) > limit else (ids, types, 0)
 
     def _call(self, texts: list[str], limit: int | None) -> tuple[list[Any], list[int]]:
         tokenizer = self._tokenizer
@@ -154,6 +172,8 @@ class ReferenceEncoder:
             if is_transformers(tokenizer):
                 # The warning about texts longer than the model's input does not apply: they may yet be packed.
                 options = {"truncation": True, "max_length": limit} if limit else {"verbose": False}
+            if not self._form.special_tokens:
+                options["add_special_tokens"] = False
             if len(texts) == 2:  # as a batch, in which an empty second text is still a second text
                 batch = tokenizer(texts[:1], texts[1:], **options)
                 return list(batch["input_ids"][0]), list(batch["token_type_ids"][0]) if self._typed else []
@@ -166,10 +186,11 @@ class ReferenceEncoder:
             from tokenizers import Truncation
 
             truncation = Truncation(limit) if limit else None
-            return self._compiled.encode(texts if texts[1:] else texts[0], padding=None, truncation=truncation)
+            options = {"padding": None, "truncation": truncation, "add_special_tokens": self._form.special_tokens}
+            return self._compiled.encode(texts if texts[1:] else texts[0], **options)
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(limit) if limit else self._tokenizer.no_truncation()
-        return self._tokenizer.encode(*texts)
+        return self._tokenizer.encode(*texts, add_special_tokens=self._form.special_tokens)
 
 
 def _row_by_row(encode: Callable[[Any], Any], rows: Iterable[Any]) -> list[Any]:
