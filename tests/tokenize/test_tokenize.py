@@ -10,13 +10,18 @@ from torch_loaders.tokenize.stage import Tokenize
 
 TEXTS = odd_texts()
 APPENDED = {GPT2: [50256], SMOL: [2], BERT: [], T5: [], XLMR: []}
+pytestmark = pytest.mark.filterwarnings("ignore:tokenize")  # the odd texts have special tokens, and are cut
+
+
+def ended(ids, eos):
+    return ids if ids[-1:] == eos else ids + eos
 
 
 @pytest.mark.parametrize("name", APPENDED)
 def test_name_folder_and_object_give_the_tokenizers_own_ids(name, tmp_path):
     tokenizer = reference(name)
     tokenizer.save_pretrained(tmp_path)
-    expected = [tokenizer(text)["input_ids"] + APPENDED[name] for text in TEXTS]
+    expected = [ended(tokenizer(text)["input_ids"], APPENDED[name]) for text in TEXTS]
     stages = [Tokenize(source) for source in (name, tmp_path, tokenizer)]
     for stage in stages:
         assert run(stage, text=TEXTS) == {"input_ids": expected}
@@ -40,7 +45,7 @@ def test_truncation_pairs_and_targets(name, backend):
     for max_length in (None, 10, 21):
         options = {"truncation": True, "max_length": max_length - len(eos)} if max_length else {}
         own = tokenizer(first, second, text_target=third, **options)
-        expected = {key: [ids + eos for ids in own[key]] for key in ("input_ids", "labels")}
+        expected = {key: [ended(ids, eos) for ids in own[key]] for key in ("input_ids", "labels")}
         if name == BERT:
             expected["token_type_ids"] = own["token_type_ids"]
         assert run(stage.replaced(max_length=max_length), text=first, b=second, c=third) == expected

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
+import orjson
 
 from ..core.column import to_values
 from ..core.columns import ITEM, Columns
@@ -23,6 +24,7 @@ from .definition import digest
 from .encoders import BatchEncoder, Encoded, ReferenceEncoder, RowForm, make_encoder
 from .forking import process
 from .source import TokenizerSource
+from .special import special_ids
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -61,6 +63,10 @@ class TokenizerStage(Stage):
 
     def decoder(self) -> TokenizerStage:
         return self
+
+    def once_doubled(self) -> list[int]:
+        """The EOS that an earlier release appended also to a text that ended in it, if any. Caches ask."""
+        return []
 
     def decode(self, ids: Any) -> str:
         """The text of `ids`, with special tokens shown. Negative ids, as in labels, are left out."""
@@ -127,7 +133,10 @@ class Tokenize(TokenizerStage):
         pair: str | None = None,
         target: str | None = None,
         backend: str = "auto",
+        add_special_tokens: bool = True,
     ) -> None:
+        if not isinstance(add_special_tokens, bool):
+            raise TypeError(f"add_special_tokens must be True or False, not {add_special_tokens!r}")
         check_choice("backend", backend, ("auto", "reference"))
         if isinstance(eos, str) and eos != "auto":
             raise ValueError(f"eos must be 'auto', True, False or a token's id, not {eos!r}")
@@ -135,7 +144,7 @@ class Tokenize(TokenizerStage):
         self.output = _check_name("output", output)
         self.pair = None if pair is None else _check_name("pair", pair)
         self.target = None if target is None else _check_name("target", target)
-        self.backend = backend
+        self.backend, self.add_special_tokens = backend, add_special_tokens
         outputs = [(output, "tokens")] + [("token_type_ids", "per_token")] * (pair is not None)
         outputs += [("labels", "targets")] * (target is not None)
         super().__init__(tokenizer, column, max_length, keep, outputs)
@@ -149,31 +158,75 @@ class Tokenize(TokenizerStage):
         """Of the input, and of the target if there is one."""
         if self.eos is True and self.eos_id is None:
             raise ValueError(f"eos=True, but the tokenizer {self.tokenizer.name} has no EOS token: pass an id as eos")
-        form = RowForm(1 if self.pair is None else 2, None if self.eos is False else self.eos_id, self.max_length)
+        bare = not self.add_special_tokens
+        eos_id = None if self.eos is False or (self.eos == "auto" and bare) else self.eos_id
+        form = RowForm(1 if self.pair is None else 2, eos_id, self.max_length, special_tokens=not bare)
         forms = [form] if self.target is None else [form, form._replace(texts=1, target=True)]
         return [make_encoder(self.tokenizer, each, reference=self.backend == "reference") for each in forms]
+
+    @lazy
+    def _eos_is_special(self) -> bool:
+        """An ordinary token that the user gave as `eos`, such as a newline, is appended whatever the text ends in."""
+        definition = self.tokenizer.definition()
+        return self.eos_id == definition.eos_id or self.eos_id in special_ids(orjson.loads(definition.json or b"{}"))
+
+    def once_doubled(self) -> list[int]:
+        appends = self.eos is not False and any(encoder.appends for encoder in self.encoders)
+        return [self.eos_id] if appends and self.eos_id is not None and self._eos_is_special else []
 
     def prepare(self) -> None:
         _ = self.encoders
 
     def __call__(self, columns: Columns, keys: Array | None) -> Columns:
-        ids, type_ids = self._encode(self.encoders[0], columns, self.column, self.pair)
+        ids, type_ids, cut = self._encode(self.encoders[0], columns, self.column, self.pair)
         made = {self.output: ids} | ({} if type_ids is None else {"token_type_ids": type_ids})
         if self.target is not None:
-            made["labels"], _ = self._encode(self.encoders[1], columns, self.target)
+            made["labels"], _, more = self._encode(self.encoders[1], columns, self.target)
+            cut = None if cut is None or more is None else cut + more
+        if cut is not None and (rows := int(np.count_nonzero(cut))):
+            warning = f"{self.label()} cuts long texts, as `counts` shows: to keep all, raise max_length or use pack()"
+            self.counts.add("truncated_rows", rows, warning=warning)
+            self.counts.add("truncated_tokens", int(cut.sum()))
         return self._result(columns, made)
 
     def _encode(self, encoder: BatchEncoder | ReferenceEncoder, columns: Columns, *names: str | None) -> Encoded:
         texts = [_texts(columns, name) for name in names if name is not None]
         if encoder.name == "fastokens":  # it refuses surrogates, so the search for them, which is slower, can wait
             with contextlib.suppress(UnicodeError, TypeError):
-                return encoder(*texts)
-        return encoder(*([self._mended(text) for text in column] for column in texts))
+                return self._with_ends_checked(encoder, encoder(*texts))
+        return self._with_ends_checked(encoder, encoder(*([self._mended(text) for text in column] for column in texts)))
+
+    def _with_ends_checked(self, encoder: BatchEncoder | ReferenceEncoder, encoded: Encoded) -> Encoded:
+        """Our own EOS gives way to a text's. What the tokenizer doubles stays, as the ids must be its own."""
+        opening, ending, ids = encoder.opening, encoder.ending, encoded.ids
+        if not (opening or ending or encoder.appends):
+            return encoded
+        rows = np.flatnonzero(ids.lengths > len(opening) + len(ending) + encoder.appends)  # those with some text
+        last = ids.values[ids.offsets[rows + 1] - 1 - encoder.appends - len(ending)]
+        if opening:
+            self._count_doubled("bos", ids.values[ids.offsets[rows] + len(opening)] == opening[-1])
+        if ending:
+            self._count_doubled("eos", last == ending[0])
+        elif encoder.appends and (ended := rows[last == self.eos_id]).size and self._eos_is_special:
+            stops = ids.lengths
+            stops[ended] -= 1
+            starts, types = np.zeros_like(stops), encoded.type_ids
+            return Encoded(ids.spans(starts, stops), types and types.spans(starts, stops), encoded.cut)
+        return encoded
+
+    def _count_doubled(self, token: str, rows: Array) -> None:
+        if count := int(np.count_nonzero(rows)):
+            warning = (
+                f"{self.label()}: some texts have their {token.upper()} token already, and the tokenizer adds a "
+                "second: pass add_special_tokens=False"
+            )
+            self.counts.add(f"doubled_{token}", count, warning=warning)
 
     def _arguments(self) -> dict[str, Any]:
         """Those that decide the ids and differ from their defaults."""
-        given = {name: getattr(self, name) for name in ("column", "eos", "max_length", "pair", "target")}
-        defaults = {"column": "text", "eos": "auto"}
+        names = "column", "eos", "max_length", "pair", "target", "add_special_tokens"
+        given = {name: getattr(self, name) for name in names}
+        defaults = {"column": "text", "eos": "auto", "add_special_tokens": True}
         return {name: value for name, value in given.items() if value != defaults.get(name)}
 
     def label(self) -> str:
