@@ -23,6 +23,7 @@ from ..io.source_file import SourceFile
 from ..workers.info import is_first_process
 from .folder import CacheFolder, check_unchanged
 from .layout import Record
+from .outdated import CURRENT
 from .part_writer import write_part
 from .parts import OnePart
 from .saved_folder import SavedFolder
@@ -87,7 +88,7 @@ class PartMaker:
             self.progress.show()
             task.partitions[0].prepare()
         try:
-            return write_part(self.begun or self.read(task.partitions), draft)
+            return write_part(self.begun or self.read(task.partitions), draft) | CURRENT
         finally:  # after an error too: a file that is being written is the better explanation of a broken line
             for file in task.files:
                 check_unchanged(file)

@@ -23,6 +23,7 @@ from .folder import CacheFolder
 from .keys import Fingerprints, hash_texts
 from .layout import Record
 from .leases import Lease
+from .outdated import is_outdated, may_be_outdated
 from .segments import Segments
 
 _PROBED_ROWS = 3
@@ -58,7 +59,7 @@ class CachePlan:
 
     def open(self) -> Manifest:
         """The manifest, once all parts are there."""
-        if manifest := read_checked(self.manifest_path):
+        if (manifest := read_checked(self.manifest_path)) and not may_be_outdated(self.node, manifest["parts"]):
             records = manifest["parts"]
             self.lease = Lease(self.folder.root, [record["key"] for record in records])
             if all(map(self.folder.is_untouched, records)) and not self._retire_if_stale(records):
@@ -106,11 +107,15 @@ class CachePlan:
 
     def _tasks(self) -> list[PartTask]:
         keys = [hash_texts(digest, *map(self.hashes.__getitem__, files)) for digest, files in self.prints]
-        whole = PartTask(self.partitions, self.folder, f"{hash_texts('in order', *keys)}-{self.generation}")
+        whole = PartTask(self.partitions, self.folder, self._part_key(self.node, hash_texts("in order", *keys)))
         if self.maker.begun or self.folder.stored_record(whole.key):
             return [whole]
         pairs = zip(self.partitions, keys, strict=True)
-        return [PartTask([partition], self.folder, f"{key}-{self.generation}") for partition, key in pairs]
+        return [PartTask([partition], self.folder, self._part_key(partition, key)) for partition, key in pairs]
+
+    def _part_key(self, node: Node, content: str) -> str:
+        key, anew = (f"{each}-{self.generation}" for each in (content, hash_texts("anew", content)))
+        return anew if self.folder.stored_record(anew) or is_outdated(node, self.folder, key) else key
 
     def _leased_tasks(self) -> list[PartTask]:
         tasks = self._tasks()
