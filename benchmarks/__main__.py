@@ -14,7 +14,18 @@ from .harness import run_workload
 
 HERE = Path(__file__).parent
 RESULTS = HERE / "results.json"
-MODULES = ["raw_text", "cached", "composing", "workers", "pretraining", "seq2seq", "jax_bridge", "features", "scale"]
+MODULES = [
+    "raw_text",
+    "cached",
+    "composing",
+    "workers",
+    "pretraining",
+    "seq2seq",
+    "objectives",
+    "jax_bridge",
+    "features",
+    "scale",
+]
 
 
 def main() -> None:

@@ -45,6 +45,9 @@ from .inspection.trace import Trace, trace
 from .sagemaker.jobs import check_not_divided
 from .sources.custom import CustomRows, Source
 from .tokenize.chat import TokenizeChat
+from .tokenize.framing import WithSpecialTokens
+from .tokenize.masking import MaskTokens
+from .tokenize.spans import CorruptSpans
 from .tokenize.stage import Tokenize
 from .transforms import batch, limit, repeat, shard, shuffle
 from .transforms.apply import Apply
@@ -194,10 +197,12 @@ class Pipe(IterableDataset[Any]):
         pair: str | None = None,
         target: str | None = None,
         backend: str = "auto",
+        add_special_tokens: bool = True,
     ) -> Pipe:
         """Turn text into exactly the ids that the transformers tokenizer (a name, a folder or an object) gives.
 
-        `eos="auto"` appends the EOS id where the tokenizer has one and did not add it. Columns not in `keep` are
+        `eos="auto"` appends the EOS id where the tokenizer has one and the row does not end in it. With
+        `add_special_tokens=False` nothing is added to the text, unless `eos` insists. Columns not in `keep` are
         dropped. `pair` names a second text column, and `target` one that becomes `labels`. `backend="reference"`
         uses the tokenizer's own call in place of the fastest exact back end.
 
@@ -205,7 +210,8 @@ class Pipe(IterableDataset[Any]):
         {'input_ids': array([15496, 50256])}
         """
         options: dict[str, Any] = {"eos": eos, "max_length": max_length, "output": output, "keep": keep}
-        return self._staged(Tokenize(tokenizer, column, **options, pair=pair, target=target, backend=backend))
+        options |= {"pair": pair, "target": target, "backend": backend, "add_special_tokens": add_special_tokens}
+        return self._staged(Tokenize(tokenizer, column, **options))
 
     def tokenize_chat(
         self,
@@ -236,17 +242,23 @@ class Pipe(IterableDataset[Any]):
         return self._staged(Crop(length, seed, columns))
 
     def pad(
-        self, length: int, values: float | Mapping[str, float] | None = None, *, columns: Sequence[str] | None = None
+        self,
+        length: int,
+        values: float | Mapping[str, float] | None = None,
+        *,
+        columns: Sequence[str] | None = None,
+        side: str = "right",
     ) -> Pipe:
         """Fill each sequence group (or just `columns`) up to `length`, and give each group of tokens a mask.
 
         Tokens get the tokenizer's pad id where it is known, labels -100, and all else 0; `values` is another pad id,
         or a value for each column. An image or an embedding is left as it is. A longer row is an error.
+        `side="left"` suits generation; a decoder's targets are always padded on the right.
 
         >>> tl.from_iterable([{"input_ids": [7, 8]}]).pad(3)[0]
         {'input_ids': array([7, 8, 0]), 'attention_mask': array([1, 1, 0])}
         """
-        return self._staged(Pad(length, values, columns))
+        return self._staged(Pad(length, values, columns, side))
 
     def with_labels(self, *, columns: Sequence[str] | None = None) -> Pipe:
         """Add unshifted `labels`: -100 on padding, where a loss mask is 0, on rows not `valid`, at segment starts.
@@ -265,6 +277,37 @@ class Pipe(IterableDataset[Any]):
         [1, 7]
         """
         return self._staged(DecoderInputs(start_id, pad_id))
+
+    def with_special_tokens(self, tokenizer: Any) -> Pipe:
+        """Put around each row what the tokenizer puts around a text, such as [CLS] and [SEP], after `pack` or `crop`.
+
+        >>> tl.from_iterable([{"input_ids": [7, 8]}]).with_special_tokens("google-bert/bert-base-uncased")[0]
+        {'input_ids': array([101,   7,   8, 102])}
+        """
+        return self._staged(WithSpecialTokens(tokenizer))
+
+    def mask_tokens(self, tokenizer: Any, rate: float = 0.15, seed: int = 0) -> Pipe:
+        """BERT's objective: each token is chosen with probability `rate`, and `labels` are -100 but for those.
+
+        Of the chosen, 80% become the mask token and 10% a random one. Special tokens, padding and rows that are not
+        `valid` are never chosen. The draws depend on the seed, the epoch and the row alone.
+
+        >>> bert = "google-bert/bert-base-uncased"
+        >>> tl.from_iterable([{"text": "a b"}]).tokenize(bert).mask_tokens(bert, rate=1)[0]["labels"].tolist()
+        [-100, 1037, 1038, -100]
+        """
+        return self._then(batch.with_row_stage, MaskTokens(tokenizer, rate, seed))
+
+    def corrupt_spans(self, tokenizer: Any, rate: float = 0.15, span: float = 3, seed: int = 0) -> Pipe:
+        """T5's objective: `rate` of the tokens, in spans of mean length `span`, become sentinels, and `labels`.
+
+        Rows of one length stay of one length. The draws depend on the seed, the epoch and the row alone.
+
+        >>> row = tl.from_iterable([{"input_ids": [7] * 568}]).corrupt_spans("google-t5/t5-small")[0]
+        >>> len(row["input_ids"]), len(row["labels"])
+        (512, 114)
+        """
+        return self._then(batch.with_row_stage, CorruptSpans(tokenizer, rate, span, seed))
 
     # Transforms of the order
 
@@ -356,8 +399,8 @@ class Pipe(IterableDataset[Any]):
         """Rows of exactly `length` tokens, in every per-token column; other columns are dropped.
 
         `"concat"` cuts the documents, end to end, into rows; with `drop_last=False` the last one is padded.
-        `"fit"` splits no document that fits a row, and pads the rows; a longer one is `"split"`, cut (`"truncate"`) or
-        an error (`"raise"`), as `overflow` says, and counted in `counts`.
+        `"fit"` splits no document that fits a row, and pads the rows; a longer one is `"split"`, cut (`"truncate"`),
+        left out (`"drop"`) or an error (`"raise"`), as `overflow` says, and counted in `counts`.
         `boundaries`, on by default for `"fit"`, adds `position_ids` and `segment_ids` (from 1; 0 is padding).
 
         Labels and masks are never dropped unasked. `columns` is as for `crop`.
@@ -409,16 +452,22 @@ class Pipe(IterableDataset[Any]):
 
     @explains_arguments
     def batch(
-        self, size: int, drop_last: bool = False, *, pad: str | None = None, columns: Sequence[str] | None = None
+        self,
+        size: int,
+        drop_last: bool = False,
+        *,
+        pad: str | None = None,
+        columns: Sequence[str] | None = None,
+        pad_side: str = "right",
     ) -> Pipe:
         """Dicts of arrays with a leading axis of `size` rows.
 
-        Rows of unequal length need `pad="longest"`, which pads as `pad` does, and with `columns` only those.
+        Rows of unequal length need `pad="longest"`, which pads as `pad` does: on `pad_side`, and all or `columns`.
 
         >>> tl.from_arrays({"x": [1, 2, 3]}).batch(2)[0]
         {'x': array([1, 2])}
         """
-        return self._then(batch.batch, size, drop_last, pad, columns)
+        return self._then(batch.batch, size, drop_last, pad, columns, pad_side)
 
     @explains_arguments
     def collate(self, fn: Callable[[list[Any]], Any]) -> Pipe:
@@ -507,6 +556,18 @@ class Pipe(IterableDataset[Any]):
     def as_datapipe(self) -> IterDataPipe[Any]:
         """A real `IterDataPipe`, for torch's own datapipe stages."""
         return PipeDataPipe(self)
+
+    def to_huggingface(self, *, streaming: bool = False) -> Any:
+        """For any trainer: this epoch's rows as a `datasets.Dataset`, in memory. Leave out `shard` and `batch`.
+
+        A stream or an endless pipe, or with `streaming` any pipe, gives an `IterableDataset` that follows `set_epoch`.
+
+        >>> tl.from_arrays({"x": [1, 2]}).to_huggingface()[1]
+        {'x': 2}
+        """
+        from .frameworks.to_datasets import to_huggingface
+
+        return to_huggingface(self._current(new_pass=True).node, self.epoch, streaming, Pipe(self._feed))
 
     # Epoch and position
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 import torch_loaders as tl
-from tests.compositions import batches, maps, orders, packing, padding_free, tokens
+from tests.compositions import batches, maps, objectives, orders, packing, padding_free, tokens
 from tests.compositions import functions as f
 
 
@@ -48,8 +48,13 @@ def save_and_load(pipe, job):
     return tl.load(job.scratch)
 
 
+def with_tokenizer(step):
+    return lambda pipe, _, **options: getattr(pipe, step)(objectives.tokenizer(), **options)
+
+
 SEEDS, FLAGS, SIZES = range(4), (False, True), (1, 2, 3, 4, 7)
 COLUMNS = [None] * 8 + [["input_ids"], ["input_ids", "weights"]]
+SIDES = (None, None, "left")
 MAPS = edits(f.shift_in_place, f.add_tag, f.labels_are_tokens, f.add_class)
 WEIGHTS = [[(0, {"a": 1, "b": 1})], [(0, {"a": 3, "b": 1})], [(0, {"a": 1}), (9, {"a": 1, "b": 2})]]
 TWIN = "twin"
@@ -67,9 +72,19 @@ STEPS = {
     "select": Step(2, maps.select, {"columns": some_columns}, lambda p, _, columns: p.select(*columns)),
     "rename": Step(1.5, maps.rename, {"names": a_new_name}, lambda p, _, names: p.rename(**names)),
     "crop": Step(4, tokens.crop, {"length": (1, 3, 5, 8), "seed": SEEDS, "columns": COLUMNS}),
-    "pad": Step(4, tokens.pad, {"length": (8, 12, 13, 16, 16), "values": (None, None, 0, 4), "columns": COLUMNS}),
+    "pad": Step(
+        4, tokens.pad, {"length": (8, 12, 13, 16, 16), "values": (None, None, 0, 4), "columns": COLUMNS, "side": SIDES}
+    ),
     "with_labels": Step(4, tokens.with_labels, {}),
     "with_decoder_inputs": Step(2, tokens.with_decoder_inputs, {"start_id": (0, 2), "pad_id": (None, 0, 3)}),
+    "with_special_tokens": Step(1.5, objectives.with_special_tokens, {}, with_tokenizer("with_special_tokens")),
+    "mask_tokens": Step(3, objectives.mask_tokens, {"rate": (0.15, 0.6), "seed": SEEDS}, with_tokenizer("mask_tokens")),
+    "corrupt_spans": Step(
+        3,
+        objectives.corrupt_spans,
+        {"rate": (0.15, 0.5), "span": (1, 3), "seed": SEEDS},
+        with_tokenizer("corrupt_spans"),
+    ),
     "pack": Step(5, packing.pack, {"length": (3, 5, 8), "boundaries": FLAGS, "drop_last": FLAGS, "columns": COLUMNS}),
     "pack by fit": Step(
         4,
@@ -78,7 +93,7 @@ STEPS = {
             "length": (5, 8, 12, 16),
             "method": ["fit"],
             "boundaries": (None, *FLAGS),
-            "overflow": ("split", "truncate", "raise"),
+            "overflow": ("split", "truncate", "drop", "raise"),
         },
     ),
     "bucket": Step(2.5, batches.bucket, {"max_tokens": (11, 16, 24, 50)}),
@@ -103,7 +118,9 @@ STEPS = {
         lambda p, job, tail: p.shard(job.rank, job.ranks, tail=tail),
     ),
     "batch": Step(3, batches.batch, {"size": SIZES, "drop_last": FLAGS}),
-    "batch padded": Step(4, batches.batch, {"size": SIZES, "drop_last": FLAGS, "pad": ["longest"], "columns": COLUMNS}),
+    "batch padded": Step(
+        4, batches.batch, {"size": SIZES, "drop_last": FLAGS, "pad": ["longest"], "columns": COLUMNS, "pad_side": SIDES}
+    ),
     "batch and collate": Step(
         0.7,
         batches.batch_and_collate,
