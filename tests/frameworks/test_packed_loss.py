@@ -63,6 +63,11 @@ def test_rows_of_unequal_length_keep_their_labels(route, tmp_path):
     assert run.train().training_loss == pytest.approx(loss_alone(documents()), rel=1e-5)
 
 
+def test_padding_on_the_left_carries_no_loss(tmp_path):
+    run = trainer(tmp_path, tl.from_iterable(documents()).with_labels().pad(12, side="left"), llama())
+    assert run.train().training_loss == pytest.approx(loss_alone(documents()), rel=1e-5)
+
+
 @pytest.mark.parametrize("rows", [packed, lambda: tl.from_iterable(documents())])
 @pytest.mark.parametrize("route", ["language", "flattening"])
 def test_labels_that_a_collator_makes_obey_the_loss_mask(route, rows, tmp_path):

@@ -33,7 +33,7 @@ class ModelInputs:
             return batch
         batch = masks_in_labels(batch)
         _warn_of_masks([name for name in LOSS_MASKS if name in batch and not _beside(batch, "labels", name)])
-        batch = self.kept(self.with_boundaries(batch) if is_packed(batch) else batch)
+        batch = self.kept(self.with_boundaries(batch) if is_packed(batch) else _not_from_padding(batch))
         return {"labels" if name in ("label", "label_ids") else name: value for name, value in batch.items()}
 
     def kept(self, batch: dict[str, Any], also: Collection[str] = ()) -> dict[str, Any]:
@@ -107,10 +107,7 @@ class Collating:
         if _beside(batch, "labels"):
             made = (labels := to_numpy(batch["labels"]))[places]
             if ((made == IGNORED) | (made == tokens) | (made == given)).all():  # else they are not beside their tokens
-                ignored = _spread(~trained, places, 0) != 0
-                if (made == tokens)[made != IGNORED].all():  # a first token would be predicted from padding on its left
-                    ignored[:, 1:] |= places[:, 1:] & ~places[:, :-1]
-                return batch | {"labels": np.where(ignored, IGNORED, labels)}
+                return _not_from_padding(batch | {"labels": np.where(_spread(~trained, places, 0), IGNORED, labels)})
         _warn_of_masks([name for name in LOSS_MASKS if name in flat and "labels" not in flat and name not in batch])
         return batch
 
@@ -131,6 +128,18 @@ def is_packed(item: Mapping[str, Any]) -> bool:
     arrays = to_numpy({name: item[name] for name in ("position_ids", "attention_mask") if _beside(item, name)})
     real = real_tokens(arrays)
     return bool((starts_in(arrays["position_ids"])[..., 1:] & real[..., 1:] & real[..., :-1]).any())
+
+
+def _not_from_padding(batch: dict[str, Any]) -> dict[str, Any]:
+    """With padding on the left, a causal model would be asked for a row's first token at the padding's last place."""
+    if not (_beside(batch, "labels") and _beside(batch, "attention_mask")) or batch[TOKENS].ndim != 2:
+        return batch
+    if batch["attention_mask"][:, :1].all():
+        return batch
+    tokens, labels, real = (to_numpy(batch[name]) for name in (TOKENS, "labels", "attention_mask"))
+    if (labels != tokens)[labels != IGNORED].any():  # classes, or masked tokens
+        return batch
+    return batch | {"labels": np.where(np.diff(real.astype(np.int8), prepend=1) > 0, IGNORED, labels)}
 
 
 def _warn_of_masks(names: list[str]) -> None:
