@@ -146,14 +146,14 @@ class FaultyProxy(http.server.ThreadingHTTPServer):
     """Passes reads on to `endpoint`. Use it in a `with` block, through `storage_options=proxy.options`.
 
     Each ranged GET takes the next of `faults`: "cut" hangs up half way through the body, a number is answered as
-    that status, and None passes. `ranges` lists the (start, stop) of every ranged GET.
+    that status, and None passes. `ranges` lists the (start, stop) of every ranged GET, and `methods` all requests.
     """
 
     def __init__(self, endpoint, faults=()):
         super().__init__((HOST, 0), _Forward)
         self.target = urllib.parse.urlsplit(endpoint).netloc
         self.faults = iter(faults)
-        self.ranges = []
+        self.ranges, self.methods = [], []
         self.options = options_for(f"http://{HOST}:{self.server_port}")
 
     def __enter__(self):
@@ -168,6 +168,7 @@ class FaultyProxy(http.server.ThreadingHTTPServer):
 class _Forward(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         fault = None
+        self.server.methods.append(self.command)
         if wanted := self.headers["Range"]:
             first, last = wanted.removeprefix("bytes=").split("-")
             self.server.ranges.append((int(first), int(last) + 1))
