@@ -1,3 +1,4 @@
+import glob
 import os
 import pickle
 from pathlib import Path
@@ -30,6 +31,39 @@ def test_folders_and_globs_expand_in_natural_order_and_lists_in_their_own(listed
     assert listed("**/a") == names[:2]
     assert listed(["d/part-10", "d/2", "d/part-10"]) == ["d/part-10", "d/2/a", "d/part-10"]
     assert listed(set(names)) == names
+
+
+@pytest.mark.parametrize(
+    "pattern", ["*/*.x", "**/*.x", "a/**/b/*.x", "**/**/1.x", "*/b/../1.x", "?/[!2].x", ".*/*.x", "*/.*.x"]
+)
+def test_a_pattern_matches_what_glob_matches(pattern, listed):
+    names = ["1.x", "a/1.x", "a/2.x", "a/.3.x", "a/b/1.x", "a/c/b/1.x", "a/c/1.y", ".h/1.x", "b/1.x"]
+    assert set(listed(pattern, names)) == set(map(os.path.relpath, glob.glob(pattern, recursive=True)))
+
+
+def test_a_pattern_does_not_follow_a_link_back_up(listed):
+    listed("a", ["a/1.x"])
+    os.symlink("..", "a/up")
+    assert listed("**/*.x") == ["a/1.x"]
+
+
+@pytest.mark.parametrize("pattern", ["d/*/*.x", "d/*/1.x", "d/**/*.x", "d/*", "d/b/*.x", "d/b/c/*.x"])
+def test_a_folder_that_a_pattern_cannot_read_is_an_error(pattern, listed, monkeypatch):
+    listed("d", ["d/a/1.x", "d/b/1.x", "d/b/c/1.x"])
+
+    def guarded(call, suffix):  # permissions would not bind root
+        def guard(path, **options):
+            if "/d/b/" in f"{path}{suffix}":
+                raise PermissionError(13, "Permission denied")
+            return call(path, **options)
+
+        return guard
+
+    monkeypatch.setattr(os, "scandir", guarded(os.scandir, "/"))
+    monkeypatch.setattr(os, "stat", guarded(os.stat, ""))
+    with pytest.raises(DataError, match=r"d/b.*: cannot be read: Permission denied"):
+        listed(pattern)
+    assert listed("d/a*/*.x") == ["d/a/1.x"]
 
 
 def test_hidden_and_marker_files_are_left_out_unless_named(listed):

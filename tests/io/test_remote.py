@@ -89,6 +89,36 @@ def test_a_cut_or_failed_reply_is_asked_for_again(bucket):
     assert proxy.ranges == [(1000, 9000)] * 5
 
 
+def test_a_range_costs_one_request(bucket):
+    bucket.put({"a": DATA})
+    with FaultyProxy(bucket.endpoint) as proxy:
+        (file,) = expand_paths([f"{bucket.url}/a"], proxy.options)
+        proxy.methods.clear()
+        assert [file.read_range(start, start + 9) for start in (0, 99)] == [DATA[:9], DATA[99:108]]
+    assert proxy.methods == ["GET", "GET"]
+
+
+@pytest.mark.parametrize("chain", ["simplecache", "filecache"])
+def test_a_caching_chain_takes_folders_and_globs_and_copies_each_file_once(chain, bucket, tmp_path):
+    parquet = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(ROWS), parquet)
+    bucket.put({"j/0.jsonl": JSONL, "j/1.jsonl": b'{"id": -1}', "p/k=1/a.parquet": parquet.getvalue()})
+    tl.from_iterable(ROWS[:3]).save(f"{bucket.url}/saved", storage_options=bucket.options)
+    with FaultyProxy(bucket.endpoint) as proxy:
+        url = f"{chain}::{bucket.url}"
+        options = {"storage_options": {"s3": proxy.options, chain: {"cache_storage": str(tmp_path)}}}
+        assert list(tl.load(f"{url}/saved", **options)) == ROWS[:3]
+        assert list(tl.read_parquet(f"{url}/p", ["id", "k"], **options))[-1] == {"id": 2999, "k": 1}
+        assert list(tl.read_jsonl(f"{url}/j/*.jsonl", **options)) == [*ROWS, {"id": -1}]
+        pipe = tl.read_jsonl(f"{url}/j", **options)
+        assert next(iter(pipe)) == ROWS[0]
+        bucket.put({"j/0.jsonl": JSONL.replace(b"id", b"ID")})
+        assert next(iter(pipe)) == ROWS[0], "the copy is read"
+        bucket.put({"j/0.jsonl": JSONL[:-10]})
+        with pytest.raises(DataError, match=r"but its copy .*: delete "):
+            list(pipe)
+
+
 def test_each_row_arrives_once_through_a_bad_connection(bucket):
     bucket.put({"a.jsonl.gz": gzip.compress(JSONL, 1)})
     with FaultyProxy(bucket.endpoint, itertools.cycle(["cut", 503, None])) as proxy:
@@ -203,6 +233,25 @@ def test_any_seeks_give_the_right_bytes_and_other_stores_notice_changes(tmp_path
     fsspec.filesystem("memory").pipe(url, DATA[::-1])
     with pytest.raises(DataError, match="has changed"):
         file.read_range(0, 10)
+
+
+def test_a_store_that_is_listed_folder_by_folder_names_one_that_it_cannot_read(tmp_path, monkeypatch):
+    fs = fsspec.filesystem("memory")
+    fs.pipe({f"{tmp_path}/{name}/part.txt": b"x" for name in ("a", "b")})
+    listing = type(fs).ls
+
+    def ls(self, path, *arguments, **options):
+        if path.endswith("/b"):
+            raise PermissionError(path)
+        return listing(self, path, *arguments, **options)
+
+    monkeypatch.setattr(type(fs), "ls", ls)
+    monkeypatch.setattr(type(fs), "find", fsspec.AbstractFileSystem.find)  # as SFTP and FTP have it
+    for pattern in ("", "/*/*.txt", "/**/part.txt", "/*"):
+        with pytest.raises(DataError, match="cannot be read"):
+            expand_paths([f"memory://{tmp_path}{pattern}"])
+    for pattern in ("/a", "/[a]/*.txt", "/[a]", "/[a]/**", "/a/**/*.txt"):
+        assert len(expand_paths([f"memory://{tmp_path}{pattern}"])) == 1
 
 
 def test_files_inside_a_zip_archive(tmp_path):

@@ -131,10 +131,10 @@ class _Bucket(SavedFolder):
         return retrying(self.path, lambda: action(fs, root))
 
     def file(self, name: str) -> SourceFile:
-        from ..io.remote import RemoteFile
+        from ..io.remote import RemoteFile, split_chain
 
-        inner, chained, outer = self.path.partition("::")
-        return RemoteFile(f"{inner}/{name}{chained}{outer}", 0, "", self.options).refreshed()
+        caches, inner, outer = split_chain(self.path)
+        return RemoteFile(f"{caches}{inner}/{name}{outer}", 0, "", self.options).refreshed()
 
     def sizes(self) -> dict[str, int]:
         def listing(fs: Any, root: str) -> list[dict[str, Any]]:

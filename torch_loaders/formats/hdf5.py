@@ -202,7 +202,8 @@ def open_hdf5(file: SourceFile) -> Iterator[Any]:
     h5py = import_extra("h5py", "hdf5")
     with contextlib.ExitStack() as stack:
         try:
-            handle = _open_local(h5py, file.path) if file.is_local else h5py.File(stack.enter_context(file.open()), "r")
+            raw = None if file.is_local else stack.enter_context(file.open(in_order=False))
+            handle = _open_local(h5py, file.path) if raw is None else h5py.File(raw, "r")
             yield stack.enter_context(handle)
         except LoaderError:
             raise

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import fnmatch
 import glob
 import os
 import re
+import stat
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 from ..core.errors import DataError
+from .partitions import partition_of, with_types
 from .source_file import SourceFile, is_data, unreadable
 
 __all__ = ["PathsLike", "SourceFile", "check_paths", "expand_paths", "is_url", "natural_key"]
@@ -56,13 +59,13 @@ def expand_paths(paths: list[str], storage_options: dict[str, Any] | None = None
 
             found = list_remote(path, storage_options or {})
         else:
-            found = [SourceFile.local(name) for name in _list_local(path)]
+            found = _list_local(path)
         if not found:
             is_folder = os.path.isdir(path) or not glob.has_magic(path)
             cause = "the folder holds no files" if is_folder else "no file matches"
             raise DataError(f"{path}: {cause} (hidden files and markers such as _SUCCESS do not count)")
         files += sorted(found, key=lambda file: natural_key(file.path))
-    return files
+    return with_types(files)
 
 
 def natural_key(path: str) -> tuple[list[list[Any]], str]:
@@ -71,21 +74,58 @@ def natural_key(path: str) -> tuple[list[list[Any]], str]:
     return [[int(part) if index % 2 else part for index, part in enumerate(parts)] for parts in names], path
 
 
-def _list_local(path: str) -> Iterable[str]:
-    if os.path.exists(path):
-        return _walk(path) if os.path.isdir(path) else [path]
-    root = os.path.dirname(path)
-    while not os.path.isdir(root) and root != os.path.dirname(root):  # folders that exist are never patterns
-        root = os.path.dirname(root)
-    pattern = path[len(root) :].lstrip(os.sep)
-    if not glob.has_magic(pattern):
-        return [path]
-    found: set[str] = set()
-    for relative in glob.iglob(pattern, root_dir=root, recursive=True):
-        if is_data(relative.replace(os.sep, "/"), pattern.replace(os.sep, "/")):
-            match = os.path.join(root, relative)
-            found.update(_walk(match) if os.path.isdir(match) else [match])
-    return found
+def _list_local(path: str) -> list[SourceFile]:
+    root, found = path, [path]
+    if os.path.isdir(path):
+        found = list(_walk(path))
+    elif not os.path.exists(path):
+        while not os.path.isdir(root) and root != os.path.dirname(root):  # folders that exist are never patterns
+            root = os.path.dirname(root)
+        pattern = path[len(root) :].lstrip(os.sep).replace(os.sep, "/")
+        if glob.has_magic(pattern):
+            found = list(set(_matches(root, pattern.split("/"), pattern)))
+    return [SourceFile.local(name, partition_of(name[len(root) :].replace(os.sep, "/"))) for name in found]
+
+
+def _matches(path: str, parts: list[str], pattern: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """The files that `parts` of a pattern match below `path`. `glob` would pass over a folder that it cannot read."""
+    if not parts:
+        yield from _walk(path) if _is_folder(path) else [path] if os.path.lexists(path) else []
+    elif not _is_folder(path):
+        return
+    elif not glob.has_magic(parts[0]):
+        yield from _matches(os.path.join(path, parts[0]), parts[1:], pattern)
+    elif parts[0] != "**":
+        for entry in _entries(path):
+            is_hidden = entry.name.startswith(".") and not parts[0].startswith(".")
+            if fnmatch.fnmatch(entry.name, parts[0]) and is_data(entry.name, pattern) and not is_hidden:
+                yield from _matches(entry.path, parts[1:], pattern)
+    elif (real := os.path.realpath(path)) not in above:  # else a link back up
+        yield from _matches(path, parts[1:], pattern)
+        for entry in _entries(path) if parts[1:] else ():
+            if (
+                not entry.is_file(follow_symlinks=False)
+                and is_data(entry.name, pattern)
+                and not entry.name.startswith(".")
+            ):
+                yield from _matches(entry.path, parts, pattern, (*above, real))
+
+
+def _is_folder(path: str) -> bool:
+    try:
+        return stat.S_ISDIR(os.stat(path).st_mode)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as listing:
+            return list(listing)
+    except OSError as error:
+        raise unreadable(folder, error) from error
 
 
 def _walk(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:

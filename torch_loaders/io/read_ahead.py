@@ -25,8 +25,8 @@ Fetch = Callable[[int, int, Event | None], bytes]
 class _RangedFile(io.RawIOBase):
     """Serves reads from requests for byte ranges. Subclasses choose the ranges, and drop those that are used up."""
 
-    def __init__(self, fetch: Fetch, size: int) -> None:
-        self.fetch, self.size, self.position = fetch, size, 0
+    def __init__(self, fetch: Fetch, size: int, request_bytes: int = 0) -> None:
+        self.fetch, self.size, self.position, self.request_bytes = fetch, size, 0, request_bytes
         self._reset()
 
     def _reset(self) -> None:
@@ -35,7 +35,7 @@ class _RangedFile(io.RawIOBase):
         self.requests: dict[range, Future[bytes]] = {}
 
     def _request(self, start: int, count: int) -> range:
-        span = range(start, start + min(count, REQUEST_BYTES))
+        span = range(start, start + (self.request_bytes or min(count, REQUEST_BYTES)))
         if span not in self.requests:
             self.requests[span] = self.pool.submit(self.fetch, span.start, span.stop, self.cancelled)
         return span
@@ -84,7 +84,10 @@ class _RangedFile(io.RawIOBase):
 
 
 class SequentialFile(_RangedFile):
-    """While reading is sequential, requests grow and run ahead. A seek elsewhere starts small again."""
+    """While reading is sequential, requests grow and run ahead. A seek elsewhere starts small again.
+
+    With `request_bytes`, all requests have that size.
+    """
 
     def _next_bytes(self, wanted: int) -> memoryview:
         last = next(reversed(self.requests), None)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import glob
+import operator
 import os
 import re
 import stat
+from collections.abc import Callable
 from threading import Event
-from typing import BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +24,17 @@ _NOT_DATA = re.compile(
     r"|_temporary|_delta_log|_spark_metadata|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini",
     re.DOTALL,
 )
+_FIELD = re.compile(r"(-?[0-9]+)-?")  # of a local stamp
+
+Partition = tuple[tuple[str, Any], ...]
+"""The names and values of the columns that a file's folders give it."""
+
+
+class Review(NamedTuple):
+    """How a cache learns whether a file gives other rows than in the first release, and so needs another key."""
+
+    find: Callable[[SourceFile], str]  # reads the file; "" if the rows are the same
+    context: str = ""  # all that the answer depends on, besides the file and the key of its steps
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -31,24 +44,37 @@ class SourceFile:
     path: str
     size: int
     stamp: str  # changes whenever the content may have
+    partition: Partition = dataclasses.field(default=(), kw_only=True, repr=False, compare=False)
+    review: Review | None = dataclasses.field(default=None, kw_only=True, repr=False, compare=False)  # only in keys
     is_local = True
+    by_request = False  # each range that is read costs a request
 
     @classmethod
-    def local(cls, path: str) -> SourceFile:
+    def local(cls, path: str, partition: Partition = ()) -> SourceFile:
         try:
             info = os.stat(path)
         except OSError as error:
             raise unreadable(path, error) from error
         if not stat.S_ISREG(info.st_mode):
             raise DataError(f"{path}: not a regular file, so it cannot be read more than once")
-        return cls(path, info.st_size, f"{info.st_size}-{info.st_mtime_ns}-{info.st_ctime_ns}-{info.st_ino}")
+        stamp = f"{info.st_size}-{info.st_mtime_ns}-{info.st_ctime_ns}-{info.st_ino}"
+        return cls(path, info.st_size, stamp, partition=partition)
 
     def refreshed(self) -> SourceFile:
         """The same file as it is now."""
         return SourceFile.local(self.path)
 
-    def open(self) -> BinaryIO:
-        """The bytes as stored, seekable. `read(n)` is short only at the end."""
+    def check_unchanged(self) -> None:
+        """Raise if the file was written, replaced or removed since it was listed. A remote read checks by itself."""
+        if not self.is_local or (stamp := self.refreshed().stamp) == self.stamp:
+            return
+        # chmod and new links move the change time alone, and mounts of buckets the inode alone.
+        size, written, changed, inode = map(operator.ne, _FIELD.findall(stamp), _FIELD.findall(self.stamp))
+        if size or written or (changed and inode):
+            raise DataError(f"{self.path}: the file changed while it was being read; try again when it is complete")
+
+    def open(self, *, in_order: bool = True) -> BinaryIO:
+        """The bytes as stored, seekable. `read(n)` is short only at the end. `in_order` is a hint for reading ahead."""
         try:
             return open(self.path, "rb")
         except OSError as error:
