@@ -104,3 +104,14 @@ def test_a_state_follows_the_content(tmp_path):
     assert tokens(moved) == [[2], [3]]
     with pytest.raises(tl.StateError):
         tl.read_megatron(write(tmp_path / "c", [[1], [2], [4]])).load_state_dict(state)
+
+
+@pytest.mark.parametrize("suffix", [".bin", ".idx"])
+def test_a_file_that_is_cut_after_mapping_is_an_error(suffix, tmp_path):
+    pipe = tl.read_megatron(write(tmp_path / "a", [[1] * 9] * 2000))
+    packed = pipe.pack(8)
+    assert len(pipe[0]["input_ids"]) == len(packed[0]["input_ids"]) + 1
+    os.truncate(tmp_path / f"a{suffix}", 0)
+    for each in (pipe, packed):
+        with pytest.raises(tl.DataError, match=f"a{suffix}: the file changed"):
+            each[1999]

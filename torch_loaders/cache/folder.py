@@ -118,6 +118,21 @@ class CacheFolder:
         except CannotWrite:  # a read-only cache still works, at the price of hashing again
             return make()
 
+    def known_finding(self, file: SourceFile, digest: str) -> str | None:
+        """What the file's review found for the steps with this digest, if it has been made."""
+        known = read_checked(self._finding_path(file))
+        return known.get(_question(file, digest)) if known else None
+
+    def finding(self, file: SourceFile, digest: str) -> str:
+        assert file.review
+        if (found := self.known_finding(file, digest)) is None:
+            found, path = file.review.find(file), self._finding_path(file)
+            write_if_possible(path, (read_checked(path) or {}) | {_question(file, digest): found})
+        return found
+
+    def _finding_path(self, file: SourceFile) -> Path:
+        return self.json_path("reviews", hash_texts(file.path))
+
     def generation(self, key: str) -> int:
         """How often the parts of the steps with this key were found to be stale."""
         return int(read_checked(self.json_path("generations", key)) or 0)
@@ -141,6 +156,10 @@ class CacheFolder:
                 return find() or make()
 
 
+def _question(file: SourceFile, digest: str) -> str:
+    return hash_texts(file.stamp, digest, file.review.context if file.review else "")
+
+
 def _checksum(file: BinaryIO) -> str:
     hasher = xxhash.xxh3_128()
     while block := file.read(1 << 20):
@@ -149,5 +168,6 @@ def _checksum(file: BinaryIO) -> str:
 
 
 def check_unchanged(file: SourceFile) -> None:
-    if file.refreshed().stamp != file.stamp:
+    """Stricter than a pass, since what is stored under this stamp will be trusted. A remote read checks by itself."""
+    if file.is_local and file.refreshed().stamp != file.stamp:
         raise DataError(f"{file.path}: the file changed while it was being read; try again when it is complete")

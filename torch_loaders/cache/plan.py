@@ -17,7 +17,7 @@ from ..core.node import Node
 from ..core.stage import Stage
 from ..core.user_code import detached
 from ..io.source_file import SourceFile
-from .build import MOST_THREADS, PartMaker, PartTask, run_shared, step_labels
+from .build import MOST_THREADS, PartMaker, PartTask, run_all, run_shared, step_labels
 from .disk import read_checked, write_if_possible
 from .folder import CacheFolder
 from .keys import Fingerprints, hash_texts
@@ -37,6 +37,7 @@ class CachePlan:
 
     There are three kinds of key: of the steps alone, which counts generations; of the steps and every file's name
     and stamp, which finds the manifest without reading a file; and of the steps and the content of a part's files.
+    The last also holds what a file's `Review` found, where its rows are no longer those of the first release.
     """
 
     def __init__(self, node: Node, folder: CacheFolder, version: Any, workers: int) -> None:
@@ -46,10 +47,13 @@ class CachePlan:
         self.prints = [fingerprint((version, partition)) for partition in self.partitions]
         self.files = list({file: None for each in self.prints for file in each.files})
         self.steps_key = hash_texts("", *sorted({each.digest for each in self.prints}))
-        stamped = (hash_texts(digest, *(f"{f.path}\0{f.stamp}" for f in files)) for digest, files in self.prints)
+        stamped = (hash_texts(digest, *map(_listed_as, files)) for digest, files in self.prints)
         self.listing_key = hash_texts("", *stamped)
         self.generation = folder.generation(self.steps_key)
         self.hashes: dict[SourceFile, Any] = {}
+        reviewed = [(file, digest) for digest, files in self.prints for file in files if file.review]
+        self.reviews = {(file, digest, file.review): (file, digest) for file, digest in reviewed}
+        self.findings: dict[Any, Any] = {}  # by the keys of `reviews`
         self.maker = PartMaker()
         self.lease: Lease | None = None
 
@@ -57,9 +61,14 @@ class CachePlan:
     def manifest_path(self) -> Path:
         return self.folder.json_path("manifests", f"{self.listing_key}-{self.generation}")
 
+    def _stored_manifest(self) -> Manifest | None:
+        """One from before the files were reviewed may list parts with other rows."""
+        manifest = read_checked(self.manifest_path)
+        return manifest if manifest and (manifest.get("reviewed") or not self.reviews) else None
+
     def open(self) -> Manifest:
         """The manifest, once all parts are there."""
-        if (manifest := read_checked(self.manifest_path)) and not may_be_outdated(self.node, manifest["parts"]):
+        if (manifest := self._stored_manifest()) and not may_be_outdated(self.node, manifest["parts"]):
             records = manifest["parts"]
             self.lease = Lease(self.folder.root, [record["key"] for record in records])
             if all(map(self.folder.is_untouched, records)) and not self._retire_if_stale(records):
@@ -80,14 +89,17 @@ class CachePlan:
         return None
 
     def is_built(self) -> bool:
-        if manifest := read_checked(self.manifest_path):
+        if manifest := self._stored_manifest():
             return all(map(self.folder.stamp, manifest["parts"]))
         self.hashes = {file: self.folder.known_hash(file) for file in self.files}
-        return all(self.hashes.values()) and self._all_there(self._tasks())
+        self.findings = {name: self.folder.known_finding(*asked) for name, asked in self.reviews.items()}
+        return all(self.hashes.values()) and None not in self.findings.values() and self._all_there(self._tasks())
 
     def plan(self) -> list[PartTask]:
         """A task for each part, built or not. The parts are leased, in a generation that is not stale."""
         self.hashes = dict(zip(self.files, run_shared(self.folder.content_hash, self.files, MOST_THREADS), strict=True))
+        found = run_all(lambda asked: self.folder.finding(*asked), list(self.reviews.values()), MOST_THREADS)
+        self.findings = dict(zip(self.reviews, found, strict=True))
         if self.node.traits.user_code:
             self._retire_if_stale([self.folder.record(task.key) for task in self._leased_tasks()])
             if len(tasks := self._tasks()) > 1 and not self._all_there(tasks):
@@ -101,12 +113,16 @@ class CachePlan:
             "content": hash_texts("", *(self.hashes[f] for task in tasks for f in task.files if f in self.hashes)),
             "sources": [[file.path for file in task.files] for task in tasks],
             "parts": records,
+            "reviewed": True,
         }
         write_if_possible(self.manifest_path, manifest)
         return manifest
 
+    def _content(self, file: SourceFile, digest: str) -> str:
+        return self.hashes[file] + (self.findings[file, digest, file.review] if file.review else "")
+
     def _tasks(self) -> list[PartTask]:
-        keys = [hash_texts(digest, *map(self.hashes.__getitem__, files)) for digest, files in self.prints]
+        keys = [hash_texts(digest, *(self._content(file, digest) for file in files)) for digest, files in self.prints]
         whole = PartTask(self.partitions, self.folder, self._part_key(self.node, hash_texts("in order", *keys)))
         if self.maker.begun or self.folder.stored_record(whole.key):
             return [whole]
@@ -153,6 +169,11 @@ class CachePlan:
                 )
                 return False
         return False
+
+
+def _listed_as(file: SourceFile) -> str:
+    """One file has other partition columns when another of the folders above it is given."""
+    return f"{file.path}\0{file.stamp}{file.partition if file.review and file.partition else ''}"
 
 
 def _made_again(partitions: Sequence[Node], count: int) -> str:

@@ -181,7 +181,8 @@ class _Contents:
         files += [f for f in self.data if f.key not in self.leased and (f.key not in keys or f.path.suffix == ".tmp")]
         files += [f for f in _our_files(root / "locks") if f.key not in self.leased]
         files += [f for f in _our_files(root / "leases") if f.key not in self.held]
-        files += [f for f in _our_files(root / "sources") if idle and f.key not in sources]
+        for about_sources in (root / "sources", root / "reviews"):
+            files += [f for f in _our_files(about_sources) if idle and f.key not in sources]
         files += [f for f in _our_files(root / "generations") if idle and not kept]
         return {file.path: file.status.st_size for file in files}
 

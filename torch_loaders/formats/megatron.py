@@ -124,11 +124,16 @@ class Megatron(FileSource, Indexed, stored_as="Megatron"):
         """A reader whose row i is tokens `starts[i]:stops[i]` of the file."""
         tokens = self.pair.tokens
         dtypes = {TOKENS: np.dtype(np.int64)} if tokens.dtype.kind in "iu" else None
-        return lambda start, stop: Columns(
-            {TOKENS: Ragged.gather(tokens, starts[start:stop], stops[start:stop])}, stop - start, dtypes
-        )
+
+        def read(start: int, stop: int) -> Columns:
+            for file in self.files:  # beforehand: touching the map of a shortened file kills the process
+                file.check_unchanged()
+            return Columns({TOKENS: Ragged.gather(tokens, starts[start:stop], stops[start:stop])}, stop - start, dtypes)
+
+        return read
 
     def plan(self, rows: Array, epoch: int) -> Reader:
+        self.files[0].check_unchanged()
         return self.read_ranges(*self.pair.extents(rows))
 
     def lengths(self, rows: Array, epoch: int, name: str) -> Array:

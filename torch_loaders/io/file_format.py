@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 import inspect
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+
+from typing_extensions import Self
 
 from ..core.columns import Columns
 from ..core.counts import Counts, Listener
 from ..core.errors import DataError, check_choice
 from ..core.node import Recipe
 from ..core.ragged import Array
-from .source_file import SourceFile
+from .source_file import Review, SourceFile
 
 logger = logging.getLogger("torch_loaders")
 
@@ -39,6 +41,21 @@ class FileFormat(Recipe):
         """The file's rows from `mark` on, in blocks of about a megabyte. Called from several threads at once."""
         raise NotImplementedError
 
+    def among(self, files: Sequence[SourceFile]) -> Self:
+        """The reader for any one of these files, which must agree with each other."""
+        return self
+
+    def check_listing(self, found: Sequence[SourceFile]) -> None:
+        """Is shown the files that folders and globs gave, when a pipe first lists them."""
+
+    def identity(self, files: Sequence[SourceFile]) -> str:
+        """What a state must agree on besides the files' content and the options."""
+        return ""
+
+    def review(self, file: SourceFile) -> Review | None:
+        """None if no file of this format gives other rows than in the first release."""
+        return None
+
     def options(self) -> dict[str, Any]:
         """The arguments that change the rows, as JSON, without those left at their defaults.
 
@@ -59,6 +76,11 @@ class FileFormat(Recipe):
             count = self.counts[kind]
             if count <= _LOGGED_IN_FULL or count & (count - 1) == 0:
                 logger.warning("%s%s (%s: %d so far)", action, message, kind, count)
+
+    def count(self, kind: str, path: str, line: int, count: int = 1) -> None:
+        """For what is left out by design, and needs no log line."""
+        if not self.listener:
+            self.counts.add(kind, count, (path, line))
 
     def bad_row(self, path: str, line: int, cause: str) -> None:
         """Raise, or count the row as skipped."""

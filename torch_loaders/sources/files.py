@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,18 +13,19 @@ from typing_extensions import Self
 
 from ..core.columns import Columns, Span
 from ..core.counts import Counts, Listener
+from ..core.errors import DataError
 from ..core.indexed import Indexed
 from ..core.node import Node, lazy
 from ..core.permutation import derive
 from ..core.ragged import Array
 from ..core.stream import Chunk, Context, Lane, Stream, keep_lane, make_origin
-from ..io.file_format import FileFormat
+from ..io.file_format import Block, FileFormat
 from ..io.paths import PathsLike, check_paths, expand_paths
 from ..io.source_file import SourceFile
 
 _WHOLE_UP_TO = 1 << 18
 _SAMPLE = 1 << 14
-_MOST_SAMPLED = 64
+MOST_SAMPLED = 64
 
 
 class FileSource(Node):
@@ -95,6 +97,24 @@ class FileStream(FileSource, Stream, stored_as="FileStream"):
         super().__init__(paths, storage_options)
         self.format = file_format
 
+    def list_now(self) -> list[SourceFile]:
+        files = super().list_now()
+        if self.listed is None:
+            named = set(self.paths)
+            self.format.check_listing([file for file in files if file.path not in named])
+        return files
+
+    @lazy
+    def reader(self) -> FileFormat:
+        return self.format if self.is_partition else self.format.among(self.files)
+
+    def partitions(self) -> list[Node]:
+        return [self.replaced(listed=[file], is_partition=True, format=self.reader) for file in self.files]
+
+    @lazy
+    def identity(self) -> str:
+        return describe_files(self.files) + self.format.identity(self.files)
+
     def counters(self) -> Sequence[Counts]:
         return [self.format.counts]
 
@@ -115,13 +135,27 @@ class FileStream(FileSource, Stream, stored_as="FileStream"):
         return f"{self.format.name}({self.identity}{self._options()})"
 
     def key(self) -> Any:
-        return self.format.name, self.format.options(), self.files
+        reviews = ((file, self.reader.review(file)) for file in self.files)
+        files = [dataclasses.replace(file, review=review) if review else file for file, review in reviews]
+        return self.format.name, self.format.options(), files
+
+    def _blocks(self, file: SourceFile, mark: Any) -> Iterator[Block]:
+        """Each is checked after it was read, so that no byte of a newer file passes."""
+        file.check_unchanged()
+        try:
+            for block in self.reader.read(file, mark):
+                file.check_unchanged()
+                yield block
+        except DataError:  # a file that is being written is the better explanation of a broken line
+            file.check_unchanged()
+            raise
+        file.check_unchanged()
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
         first, inside, rows = mark or (0, None, 0)
         for turn, share in enumerate(shares_of(range(len(self.files)), context)[first:], first):
             file, key = self.files[share.file], derive("file", share.file)
-            for block in self.format.read(file, inside):
+            for block in self._blocks(file, inside):
                 count = len(block.columns)
                 origin = make_origin(file.path, key, np.arange(rows, rows + count), block.lines)
                 yield Chunk(keep_lane(block.columns.with_origin(origin), rows, share.rows), [turn, block.mark, rows])
@@ -169,7 +203,7 @@ def evenly(count: int, most: int) -> list[int]:
 def describe_files(files: Sequence[SourceFile]) -> str:
     """From every file's size, and from the start, middle and end of some: reading all could take hours."""
     hasher = xxhash.xxh3_64(np.array([file.size for file in files], "<i8").tobytes())
-    for file in (files[index] for index in evenly(len(files), _MOST_SAMPLED)):
+    for file in (files[index] for index in evenly(len(files), MOST_SAMPLED)):
         if file.size <= _WHOLE_UP_TO:
             hasher.update(file.read_range(0, file.size))
         else:

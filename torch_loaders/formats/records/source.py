@@ -125,6 +125,8 @@ class RecordFolder:
 
     def read(self, rows: Array) -> Iterator[memoryview]:
         numbers, _ = locate(self.firsts, rows)
+        for number in set(numbers.tolist()):  # beforehand: touching the map of a shortened file kills the process
+            self.data[number].check_unchanged()
         for number, (start, size) in zip(numbers.tolist(), self.extents[rows].tolist(), strict=True):
             file, stop = self.data[number], start + size
             yield self._mapped(number)[start:stop] if file.is_local else memoryview(file.read_range(start, stop))
