@@ -69,6 +69,7 @@ def read_text(
     paths: PathsLike,
     *,
     by: Literal["line", "paragraph", "file"] = "line",
+    keep_blank: bool = False,
     on_error: Literal["raise", "skip"] = "raise",
     encoding: str | None = None,
     storage_options: dict[str, Any] | None = None,
@@ -76,13 +77,14 @@ def read_text(
     """A stream of `{"text": ...}` rows from text files, compressed or not.
 
     A row is a line without its line end, a paragraph (the lines between blank lines) or a whole file. Blank lines
-    and blank files give no row, and CRLF reads as LF. `on_error="skip"` counts and logs rows that cannot be decoded.
-    `encoding` is needed only for files that are not Unicode; `storage_options` go to fsspec.
+    and files are counted and give no row, unless `keep_blank`, which files that pair up line by line need. CRLF reads
+    as LF. `on_error="skip"` counts and logs rows that cannot be decoded. `encoding` is needed only for files that are
+    not Unicode; `storage_options` go to fsspec.
 
     >>> next(iter(tl.read_text("notes.txt")))
     {'text': 'one two'}
     """
-    return Pipe(FileStream(paths, PlainText(by, on_error, encoding), storage_options))
+    return Pipe(FileStream(paths, PlainText(by, on_error, encoding, keep_blank), storage_options))
 
 
 def read_csv(
@@ -93,6 +95,7 @@ def read_csv(
     types: Mapping[str, type] | type[str] | None = None,
     delimiter: str | None = None,
     quoted: bool = True,
+    multiline: bool = False,
     names: Sequence[str] | None = None,
     header_line: int | None = None,
     encoding: str | None = None,
@@ -103,12 +106,13 @@ def read_csv(
     Each file's first megabyte shows its separator, its header, and which columns hold only plain numbers or booleans.
     All else stays text, such as dates and 007. `types` maps columns to `str`, `int`, `float` or `bool`; `types=str`
     keeps every cell as text. `names` is for files without a header, or replaces the one in `header_line` (from 1).
-    `quoted=False` reads quotes as plain text. The other arguments are those of `read_jsonl`.
+    `quoted=False` reads quotes as plain text; `multiline=True` lets them join even lines that look like a row each.
+    Where a guess could lose or garble rows, the error names the option. The other arguments are those of `read_jsonl`.
 
     >>> next(iter(tl.read_csv("rows.csv")))
     {'text': 'one', 'label': 1}
     """
-    table = Csv(columns, on_error, types, delimiter, quoted, names, header_line, encoding)
+    table = Csv(columns, on_error, types, delimiter, quoted, names, header_line, encoding, multiline)
     return Pipe(FileStream(paths, table, storage_options))
 
 
@@ -119,10 +123,10 @@ def read_parquet(
     *,
     storage_options: dict[str, Any] | None = None,
 ) -> Pipe:
-    """A stream of rows from Parquet files. Lists of numbers are arrays, and nulls are None.
+    """A stream of rows from Parquet files. Lists of numbers are arrays, JSON is decoded, and nulls are None.
 
-    Only `columns` are fetched and decoded. `on_error="skip"` counts and logs damaged files in place of raising
-    `DataError`; `storage_options` go to fsspec.
+    Folders such as `year=2024` below the given path add a column. Only `columns` are fetched and decoded.
+    `on_error="skip"` counts and logs damaged files in place of raising `DataError`; `storage_options` go to fsspec.
     """
     return Pipe(FileStream(paths, Parquet(columns, on_error), storage_options))
 
