@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+import torch_loaders as tl
 from tests.formats.reading import numbered, read_with_resumes, rows_of, small_blocks, typed, until_error, write  # noqa: F401
 from torch_loaders.formats.csv.format import Csv
 from torch_loaders.io import text_file
@@ -102,6 +103,7 @@ def test_late_floats_are_kept_and_late_text_is_named(write, small_blocks):
     [
         ("a;b\nx;1,200\n", "decimal or thousands", {"types": {"b": float}}, [{"a": "x", "b": 1.2}]),
         ("a;b\nx;1.200\n", "decimal or thousands", {"types": {"b": str}}, [{"a": "x", "b": "1.200"}]),
+        ("a;b, in kg\nx;1,5\n", "delimiter=", {"delimiter": ";"}, [{"a": "x", "b, in kg": 1.5}]),
         ("x,1\ny,0\n", "names=", {"names": ["a", "b"]}, [{"a": "x", "b": 1}, {"a": "y", "b": 0}]),
         ("a,2020\nx,y\n", "header_line=1", {"header_line": 1}, [{"a": "x", "2020": "y"}]),
         ("a,a\nx,y\n", "'a' twice", {"names": ["a", "b"], "header_line": 1}, [{"a": "x", "b": "y"}]),
@@ -127,6 +129,9 @@ def test_ambiguous_files_are_refused_and_the_remedy_works(content, cause, remedy
         ("text,label,\n\nfoo,a,x\nbar,b,y\nbaz,c,z\n", {}, "foo|bar|baz"),
         ("text,\nfoo,\nbar,checked\nbaz,\nqux,\n", {}, "foo|bar|baz|qux"),
         ("text,\nfoo,pos\nbar,neg\nbaz,pos\n", {}, "foo|bar|baz"),
+        ("text,\nfoo,x\nbar,y\nbaz,z\n", {}, "foo|bar|baz"),
+        ("text,\n\nfoo,NA\nbar,1\nbaz,2\n", {}, "foo|bar|baz"),
+        ("text\na;b\nc;d\ne;f\n", {"delimiter": ","}, "a;b|c;d|e;f"),
         ("text,label\nfoo,a\n\nbar,b,x\nbaz,c,y\nqux,d,z\n", {"on_error": "skip"}, "foo"),
         ("#tag,text\na,foo,\nb,bar,\nc,baz,\n", {}, "foo|bar|baz"),
         ("text\nI came; I saw\nRed; blue\nUp; down\n", {"delimiter": ","}, "I came; I saw|Red; blue|Up; down"),
@@ -155,7 +160,7 @@ def test_notes_that_look_like_a_table_are_passed_over_on_request(write):
         ("a,b\nx,y,\n", [{"a": "x", "b": "y"}]),
         ("text,\nx,\ny,\n", [{"text": "x"}, {"text": "y"}]),
         ("Notes\ntext,note\nx,\ny,\n", [{"text": "x", "note": ""}, {"text": "y", "note": ""}]),
-        ("Notes,\na,b\nx,y\nz,w\n", [{"a": "x", "b": "y"}, {"a": "z", "b": "w"}]),
+        ("Notes,\na,b\nx,1\nz,2\n", [{"a": "x", "b": 1}, {"a": "z", "b": 2}]),
         ("a,b\n", []),
         ("", []),
     ],
@@ -202,6 +207,54 @@ def test_long_cells_are_read_without_touching_the_global_limit(write):
     limit = csv.field_size_limit()
     assert numbered(Csv().read(write("a,b\nx," + "y" * 3_000_000))) == [(2, {"a": "x", "b": "y" * 3_000_000})]
     assert csv.field_size_limit() == limit < 3_000_000
+
+
+@pytest.mark.parametrize("mark", ",;\t|")
+@pytest.mark.parametrize("before", [0, 100])
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_quotes_that_may_swallow_rows_need_an_option(mark, before, on_error, write, small_blocks):
+    file = write(("id,text\n" + "0,x\n" * before + '1,"We left\n2,It rained\n3,and came home."\n').replace(",", mark))
+    rows, message = until_error(Csv(on_error=on_error), file)
+    assert len(rows) == before and message.startswith(f", line {before + 2}: ")
+    assert "quoted=False" in message and "multiline=True" in message
+    assert [row["id"] for row in rows_of(Csv(quoted=False), file)[before:]] == [1, 2, 3]
+    assert [row["text"].count("\n") for row in rows_of(Csv(multiline=True), file)[before:]] == [2]
+
+
+@pytest.mark.parametrize("mark", ",;\t|")
+def test_prose_of_several_lines_needs_no_option(mark, write):
+    rows = [{"text": text, "label": 1} for text in ("Dear Ann,\nthanks", "Yes, well; so\nno, sir; no", "a\n\nb")]
+    assert rows_of(Csv(), write(table(rows, delimiter=mark))) == rows
+
+
+@pytest.mark.parametrize(
+    ("second", "cause", "remedy", "values"),
+    [
+        ("k,v\ny,\n", "types={'v': int}", {"types": {"v": int}}, [1, None]),
+        ("k,v\ny,007\n", "types={'v': str}", {"types": {"v": str}}, ["1", "007"]),
+        ("k,v\ny,true\n", "as true or false, but as numbers", {"types": {"v": bool}}, [True, True]),
+        ("y,z\n", "names=", {"names": ["k", "v"], "types": str}, ["1", "z"]),
+    ],
+)
+def test_files_that_disagree_are_refused_by_every_reader(second, cause, remedy, values, write, tmp_path):
+    paths = [write(text, f"{n}.csv").path for n, text in enumerate(["k,v\n", "k,v\nx,1\n", second])]
+    assert len(tl.read_csv(paths[2]).cache()) == second.count("\n") - 1  # a part that must not be used again
+    pipe = tl.read_csv(paths, on_error="skip")
+    for reading in (pipe, pipe.shard(2, 3, by="file", tail="uneven"), tl.read_csv(paths).cache()):
+        with pytest.raises(tl.DataError, match=r"2\.csv: .*1\.csv") as caught:
+            list(reading)
+        assert cause in str(caught.value)
+    assert [row["v"] for row in tl.read_csv(paths, **remedy)] == values
+
+
+def test_files_may_differ_where_nothing_is_lost(write):
+    paths = [write(text, f"{n}.csv").path for n, text in enumerate(["k,v\nx,1\n", "k,v\n", "v;k;w\n2,5;;a\n"])]
+    assert list(tl.read_csv(paths)) == [{"k": "x", "v": 1}, {"v": 2.5, "k": "", "w": "a"}]
+
+
+def test_rows_of_empty_cells_are_counted(write):
+    pipe = tl.read_csv(write("a,b\n1,2\n,\n3,4\n").path)
+    assert len(list(pipe)) == 2 and pipe.counts == {"blank_rows": 1}
 
 
 def test_a_missing_column_is_named(write):

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+import torch_loaders as tl
 from tests.formats.reading import read_with_resumes, rows_of, small_blocks, until_error, write  # noqa: F401
 from torch_loaders.formats.text import PlainText
 from torch_loaders.io import text_file
@@ -39,6 +40,40 @@ def test_rows_match_a_plain_split_in_every_form(form, by, write, small_blocks):
         assert [(number, row["text"]) for number, row in found] == reference(text, by)
 
 
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("ending", ["", "\n"])
+def test_blank_lines_are_kept_or_counted_once(form, ending, write, small_blocks):
+    lines = ["", *random.Random(0).choices(["", " \t", "word " * 9], k=100), *[""] * 700, "end", " "]
+    file = write(FORMS[form]("\n".join(lines) + ending))
+    keeping, dropping = PlainText(keep_blank=True), PlainText()
+    assert read_with_resumes(keeping, file) == [(number, {"text": line}) for number, line in enumerate(lines, 1)]
+    kept = read_with_resumes(dropping, file)
+    assert not keeping.counts and dropping.counts == {"blank_lines": len(lines) - len(kept)}
+
+
+def test_blank_lines_beside_undecodable_ones_and_blank_files(write):
+    file = write(b"a\n\n\xff\n \n")
+    keeping, dropping = PlainText(on_error="skip", keep_blank=True), PlainText(on_error="skip")
+    assert [row["text"] for row in rows_of(keeping, file)] == ["a", "", " "]
+    assert len(rows_of(dropping, file)) == 1 and dropping.counts == {"blank_lines": 2, "skipped_rows": 1}
+    pipe = tl.read_text(write("").path, by="file")
+    assert list(pipe) == [] and pipe.counts == {"blank_files": 1}
+    assert list(tl.read_text(file.path, by="file", keep_blank=True)) == [{"text": ""}]
+    with pytest.raises(ValueError, match="keep_blank"):
+        tl.read_text(file.path, by="paragraph", keep_blank=True)
+
+
+@pytest.mark.parametrize("text", ["\0abc\nd\n", "a\0b\nc\n", "a\0bc\n\0de\n", "\0é\x01 and\nmore", "a\0bcd", "\0\0a\n"])
+def test_utf_8_may_start_with_a_nul(text, write):
+    assert [row["text"] for row in rows_of(PlainText(), write(text))] == text.removesuffix("\n").split("\n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("text", ["ab", "one\ntwo", "1. Привет", "1. 上海很大\n上", "a ਪੰਜਾਬੀ ਭਾਸ਼ਾ\nਹੈ"])
+def test_wide_text_needs_no_byte_order_mark(text, encoding, write):
+    assert [row["text"] for row in rows_of(PlainText(), write(text.encode(encoding)))] == text.split("\n")
+
+
 def test_leading_zeros_are_not_taken_for_utf_32(write):
     assert rows_of(PlainText(), write(bytes(8) + b"a\nb\n")) == [{"text": "\0" * 8 + "a"}, {"text": "b"}]
 
@@ -63,7 +98,7 @@ def test_undecodable_text_is_named_or_skipped(by, before, kept, write):
     assert message.startswith(", line 4: the text is not valid UTF-8") and "encoding=" in message
     skipping = PlainText(by, "skip")
     assert [row["text"] for row in rows_of(skipping, file)] == kept
-    assert skipping.counts == {"skipped_rows": 1}
+    assert skipping.counts["skipped_rows"] == 1 and "damaged_files" not in skipping.counts
     assert "café" in str(rows_of(PlainText(by, encoding="latin-1"), file))
 
 
@@ -79,7 +114,7 @@ def test_a_row_past_the_limit_is_named_or_skipped(by, long, ending, write, small
     skipping = PlainText(by, "skip")
     last = [(5 + long.count("\n"), {"text": "c"})] if ending else []
     assert read_with_resumes(skipping, file) == [(1, {"text": "a"}), *last]
-    assert skipping.counts == {"skipped_rows": 1}
+    assert skipping.counts["skipped_rows"] == 1 and "damaged_files" not in skipping.counts
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator
 from itertools import accumulate, chain, compress
@@ -21,10 +22,14 @@ _BLANK_LINES = re.compile(rb"(\n\s*\n)")
 class PlainText(TextFormat):
     name = "read_text"
 
-    def __init__(self, by: str = "line", on_error: str = "raise", encoding: str | None = None) -> None:
+    def __init__(
+        self, by: str = "line", on_error: str = "raise", encoding: str | None = None, keep_blank: bool = False
+    ) -> None:
         super().__init__(on_error, encoding)
         check_choice("by", by, ("line", "paragraph", "file"))
-        self.by, self.row_is_file = by, by == "file"
+        if keep_blank and by == "paragraph":
+            raise ValueError('keep_blank needs by="line" or by="file": blank lines are what separates paragraphs')
+        self.by, self.row_is_file, self.keep_blank = by, by == "file", bool(keep_blank)
 
     def parse(self, text: TextFile, mark: Any) -> Iterator[Block]:
         if self.by == "file":
@@ -36,15 +41,18 @@ class PlainText(TextFormat):
                 yield from self._lines(text.path, block)
 
     def _lines(self, path: str, block: Lines) -> Iterator[Block]:
-        if block.data.isspace():
-            return
         try:
             texts = decode(block.data).split("\n")
         except UnicodeDecodeError:
-            yield from self.row_by_row(path, enumerate(block.split(), block.first), self._row, block.mark())
+            lines = enumerate(block.split(), block.first)
+            yield from self.row_by_row(path, lines, functools.partial(self._counted_row, path), block.mark())
             return
-        filled = list(map(bool, map(str.strip, texts)))
-        if kept := list(compress(texts, filled)):
+        if not texts[-1]:  # what follows the last line end is no line
+            texts.pop()
+        filled = [True] * len(texts) if self.keep_blank else list(map(bool, map(str.strip, texts)))
+        kept = list(compress(texts, filled))
+        self.count("blank_lines", path, block.first, len(texts) - len(kept))
+        if kept:
             yield Block(Columns({"text": kept}, len(kept)), np.flatnonzero(filled) + block.first, block.mark())
 
     def _paragraphs(self, text: TextFile, mark: Any) -> Iterator[Block]:
@@ -78,8 +86,15 @@ class PlainText(TextFormat):
                 self.bad_row(text.path, 1, f'the file is {over_limit()} for one row: use by="paragraph" or by="line"')
                 return
             data += piece
-        yield from self.row_by_row(text.path, [(1, bytes(data))], self._row, None)
+        yield from self.row_by_row(text.path, [(1, bytes(data))], functools.partial(self._counted_row, text.path), None)
+
+    def _counted_row(self, path: str, line: int, data: bytes) -> dict[str, str] | None:
+        if (row := self._row(line, data)) is None:
+            self.count("blank_files" if self.by == "file" else "blank_lines", path, line)
+        return row
 
     def _row(self, line: int, data: bytes) -> dict[str, str] | None:
         text = decode(data)
-        return {"text": text if self.by == "file" else text.removesuffix("\n")} if text and not text.isspace() else None
+        if self.keep_blank or (text and not text.isspace()):
+            return {"text": text if self.by == "file" else text.removesuffix("\n")}
+        return None

@@ -33,9 +33,17 @@ _NOT_TEXT = (
     (rb"\x04\x22\x4d\x18", "compressed with LZ4: use gzip, zstd, bzip2 or xz"),
     (rb"version https://git-lfs\.github\.com/spec/", "a Git LFS pointer: run `git lfs pull`"),
 )
+_CONTROLS = re.compile(rb"[\x01-\x08\x0b\x0e-\x1a\x1c-\x1f]")
 _UNDECODABLE = "torch_loaders.undecodable"
 # Undecodable input becomes a byte that UTF-8 lacks, so that it is reported with its line like any other.
 codecs.register_error(_UNDECODABLE, lambda error: ("\udcff", error.end))
+
+
+class Doubt(Exception):
+    """The options do not say how to read the file. It is not damaged, so it is never skipped."""
+
+    def __init__(self, cause: str, line: int | None = None) -> None:
+        super().__init__(f", line {line}: {cause}" if line else f": {cause}")
 
 
 class Lines(NamedTuple):
@@ -66,7 +74,7 @@ class TextFile:
         head = next(pieces, b"")
         self.head_is_whole = len(head) < compression.PIECE_BYTES
         _check_is_text(head)
-        encoding = _detect_encoding(head, encoding)
+        encoding = "utf-8" if not encoding and _has_early_nul(head) else _detect_encoding(head, encoding)
         self._seekable = codec is None and encoding == "utf-8"
         if encoding != "utf-8":
             pieces = _transcode(chain([head], pieces), encoding)
@@ -139,6 +147,8 @@ class TextFormat(FileFormat):
                 good = text.line - 1 if text else 0
                 where = f", line {error.line}" if error.line else f", after line {good}" if good else ""
                 self.bad_file(file.path, str(error), where)
+            except Doubt as doubt:
+                raise DataError(f"{file.path}{doubt}") from None
             except OSError as error:  # the disk's fault, not the data's, so it is never skipped
                 raise unreadable(file.path, error) from error
 
@@ -212,6 +222,21 @@ def _check_is_text(head: bytes) -> None:
             raise Damaged(f"this is not text but {what}")
     if codec := detect_codec(head):
         raise Damaged(f"the file is compressed twice, with {codec} inside: decompress it once")
+
+
+def _has_early_nul(head: bytes) -> bool:
+    """Whether the zeros among the first bytes are characters of UTF-8 text, not parts of wider ones."""
+    if not any(head[:4]) or not (found := json.detect_encoding(head)).endswith(("-le", "-be")):
+        return False
+    as_wide = head.decode(found, "replace")
+    if 5 * head.count(0) >= 2 * len(head) and (
+        as_wide[0] <= "\xff" or "\n" in as_wide
+    ):  # Latin letters bring a zero each
+        return False
+    if b"\n" in head and "\n" not in as_wide:  # its lines end in single bytes
+        return True
+    as_utf8 = codecs.getincrementaldecoder("utf-8")("replace").decode(head)
+    return "\ufffd" not in as_utf8 and not _CONTROLS.search(head)
 
 
 def _detect_encoding(head: bytes, given: str | None) -> str:

@@ -2,37 +2,40 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+from typing_extensions import Self
 
 from ...core.columns import Columns
 from ...core.errors import DataError, check_int
 from ...io import text_file
 from ...io.compression import Damaged
 from ...io.file_format import Block, check_columns
-from ...io.text_file import Lines, TextFile, TextFormat, check_decoded, decode, over_limit
+from ...io.source_file import Review, SourceFile
+from ...io.text_file import Doubt, Lines, TextFile, TextFormat, check_decoded, decode, over_limit
+from .doubts import Table, check_agreement, check_one_row
 from .header import MAX_CELL_CHARS, QUOTE_ADVICE, Header, SampleRow, csv_module, find_header, sample_rows
-from .values import ColumnType, first_non_number, infer_type
+from .values import NUMBER, ColumnType, first_non_number, infer_type
+
+_JUDGED_ROWS = 200
 
 
-class _Table(NamedTuple):
-    """What the first megabyte of a file says about its columns."""
-
-    path: str
-    header: list[str]
-    delimiter: str
-    wanted: dict[str, tuple[int, ColumnType]]  # by name: position and type
-    unnamed: list[int]  # columns without a name or a value so far, as spreadsheets leave them
+class _Start(NamedTuple):
+    header: Header
+    table: Table
+    rows: list[SampleRow]  # of the first megabyte
 
 
 class Csv(TextFormat):
     name = "read_csv"
     quotes_line_ends = True
+    files: Sequence[SourceFile] = ()  # all of the pipe's
 
     def __init__(
         self,
@@ -44,6 +47,7 @@ class Csv(TextFormat):
         names: Any = None,
         header_line: int | None = None,
         encoding: str | None = None,
+        multiline: bool = False,
     ) -> None:
         super().__init__(on_error, encoding)
         if not (types is None or types is str or isinstance(types, Mapping)):
@@ -59,27 +63,86 @@ class Csv(TextFormat):
         self.quoted = bool(quoted)
         self.names = check_columns(names, "names")
         self.header_line = None if header_line is None else check_int("header_line", header_line, 1)
+        self.multiline = bool(multiline)
+        self.first: list[Table | None] = []  # filled once, and shared with the copies that read one file each
 
-    def parse(self, text: TextFile, mark: Any) -> Iterator[Block]:
+    def options(self) -> dict[str, Any]:
+        """`multiline` changes no row: it only allows what would be refused."""
+        return {name: value for name, value in super().options().items() if name != "multiline"}
+
+    def among(self, files: Sequence[SourceFile]) -> Self:
+        return self.replaced(files=files, first=[])
+
+    def review(self, file: SourceFile) -> Review:
+        return Review(self._doubts, repr([self.multiline, *(each.stamp for each in self.files[:4])]))
+
+    def _quiet(self) -> Self:
+        return self.replaced(listener=lambda kind, message: None)
+
+    def _doubts(self, file: SourceFile) -> str:
+        """Of the first megabyte. They give a cached file a new key, so that it is read again, and refused."""
+        with file.open() as raw:
+            try:
+                if start := self._quiet()._start(TextFile(raw, file.path, self.encoding, True)):
+                    check = self._checked(start)
+                    for row in start.rows:
+                        if row.last > row.first and row.cells:
+                            check(row.cells, row.first)
+            except Doubt:
+                return "in doubt"
+            except Damaged:  # reading reports it
+                pass
+        return ""
+
+    def _start(self, text: TextFile) -> _Start | None:
         head = text.head if text.head_is_whole else text.head[: text.head.rfind(b"\n") + 1]
         lines = split_lines(decode(head, "surrogateescape"))
         header = find_header(lines, self.delimiter, self.quoted, self.header_line, self.names)
         if header is None:
             if not text.head_is_whole:
                 raise Damaged("the first megabyte holds no header")
+            return None
+        rows = list(sample_rows(lines, header.dialect, header.data_line))
+        return _Start(header, self._table(text.path, header.names, header.dialect["delimiter"], rows), rows)
+
+    def _first_table(self) -> Table | None:
+        """Of the first file that has rows. Every reader compares with the same one, whichever files are its own."""
+        for file in self.files:
+            with file.open() as raw, contextlib.suppress(Damaged, Doubt):  # its own reader reports these
+                if (start := self._quiet()._start(TextFile(raw, file.path, self.encoding, True))) and start.rows:
+                    return start.table
+        return None
+
+    def _checked(self, start: _Start) -> Callable[[list[str], int], None]:
+        """Compares the file with the first, and returns the check for its rows of several lines."""
+        table = start.table
+        if self.files and table.path != self.files[0].path:
+            self.first[:] = self.first or [self._first_table()]
+            if first := self.first[0]:
+                compared = table if start.rows else table._replace(wanted={})
+                check_agreement(compared, first, not (self.names or self.header_line))
+        if self.multiline:
+            return lambda cells, line: None
+        rows = [row.cells for row in start.rows[:_JUDGED_ROWS] if len(row.cells) == len(table.header)]
+        columns = enumerate(zip(*rows, strict=True))
+        numeric = [index for index, cells in columns if all(map(NUMBER.fullmatch, map(str.strip, cells)))]
+        return functools.partial(check_one_row, table, numeric)
+
+    def parse(self, text: TextFile, mark: Any) -> Iterator[Block]:
+        if (start := self._start(text)) is None:
             return
-        sample = sample_rows(lines, header.dialect, header.data_line)
-        table = self._table(text.path, header.names, header.dialect["delimiter"], sample)
+        header, table, check = start.header, start.table, self._checked(start)
+        del start  # a megabyte of cells
         if header.title_lines and not mark:
             message = f"{text.path}: took line {header.title_lines + 1} as the header; header_line= chooses another"
             self.note("titled_files", text.path, 0, message)
-        for cells in CellReader(text, header, self).read(mark):
+        for cells in CellReader(text, header, self, check).read(mark):
             if (columns := _all_at_once(table, cells)) is not None:
                 yield Block(columns, np.array(cells.lines, np.int64), cells.mark)
             else:
                 yield from self.row_by_row(text.path, cells.rows(), functools.partial(self._row, table), cells.mark)
 
-    def _table(self, path: str, header: list[str], delimiter: str, sample: Iterable[SampleRow]) -> _Table:
+    def _table(self, path: str, header: list[str], delimiter: str, sample: list[SampleRow]) -> Table:
         rows = [row for row in sample if len(row.cells) == len(header) and row.cells != header]
         samples = list(zip(*(row.cells for row in rows), strict=True)) or [()] * len(header)
         unnamed = [index for index, name in enumerate(header) if not name and not "".join(samples[index]).strip()]
@@ -89,15 +152,15 @@ class Csv(TextFormat):
                 name = name or f"column_{index + 1}"
                 places[name + "_" * (name in places or name in header[index + 1 :])] = index
         if absent := [name for name in [*(self.columns or ()), *self.declared] if name not in places]:
-            raise DataError(f"{path}: no column {absent[0]!r} (the header has {list(places)!r:.300})")
+            raise Doubt(f"no column {absent[0]!r} (the header has {list(places)!r:.300})")
         wanted = {}
         for name in self.columns or places:
             declared = str if self.types == "str" else self.declared.get(name)
             try:
                 kind = infer_type(samples[places[name]], declared, delimiter)
             except ValueError as error:
-                raise DataError(
-                    f"{path}: in column {name!r}, {error} may be a decimal or thousands; "
+                raise Doubt(
+                    f"in column {name!r}, {error} may be a decimal or thousands; "
                     f"pass types={{{name!r}: float}} for decimals, or types={{{name!r}: str}} to keep the text"
                 ) from None
             if kind == ColumnType(str) and (odd := first_non_number(samples[places[name]])) is not None:
@@ -105,12 +168,13 @@ class Csv(TextFormat):
                 message = f"{path}, line {line}: {cell!r:.60} is no plain number, so column {name!r} is read as text"
                 self.note("mixed_columns", path, places[name], f"{message}; types= settles it")
             wanted[name] = (places[name], kind)
-        return _Table(path, header, delimiter, wanted, unnamed)
+        return Table(path, header, delimiter, wanted, unnamed)
 
-    def _row(self, table: _Table, line: int, cells: list[str]) -> dict[str, Any] | None:
+    def _row(self, table: Table, line: int, cells: list[str]) -> dict[str, Any] | None:
         header = table.header
         joined = " ".join(cells)
         if not joined.strip().strip("\x1a") and not (cells == [""] and len(header) == 1):  # `""` is an empty text
+            self.count("blank_rows", table.path, line)
             return None
         check_decoded(joined)
         if cells == header and len(header) > 1:  # files joined with `cat`
@@ -127,7 +191,7 @@ class Csv(TextFormat):
         return {name: kind.convert(cells[index], name) for name, (index, kind) in table.wanted.items()}
 
 
-def _all_at_once(table: _Table, cells: Cells) -> Columns | None:
+def _all_at_once(table: Table, cells: Cells) -> Columns | None:
     """The rows, unless one needs a closer look."""
     width = len(table.header)
     if cells.maybe_undecodable or set(cells.widths) != {width}:
@@ -161,8 +225,11 @@ class Cells(NamedTuple):
 class CellReader:
     """Runs the parser over a file's blocks of lines. A quoted cell may span any number of them."""
 
-    def __init__(self, text: TextFile, header: Header, faults: TextFormat) -> None:
+    def __init__(
+        self, text: TextFile, header: Header, faults: TextFormat, check: Callable[[list[str], int], None]
+    ) -> None:
         self.text, self.header, self.faults = text, header, faults
+        self.check = check  # for a row of several lines
         self.block = Lines(b"", 0, 0)  # the one that the parser is in
         self.line = 0  # on which the next or unfinished row starts
         self.open_bytes = 0  # in the blocks that the unfinished row has run through
@@ -177,6 +244,8 @@ class CellReader:
             try:
                 for cells in reader:
                     if cells:
+                        if base + reader.line_num > self.line + 1:
+                            self.check(cells, self.line)
                         flat += cells
                         widths.append(len(cells))
                         lines.append(self.line)
@@ -185,7 +254,7 @@ class CellReader:
                         break
                 else:
                     at_end = True
-            except (csv_module().Error, Damaged, DataError) as error:
+            except (csv_module().Error, Damaged, Doubt, DataError) as error:
                 failure = error
             if flat:
                 yield Cells(flat, widths, lines, mark, start < self.undecodable_until)
@@ -197,7 +266,7 @@ class CellReader:
 
     def _skip_row(self, error: Exception, next_line: int) -> None:
         """Reports the row that the parser refused. Raises if reading cannot go on after it."""
-        if isinstance(error, Damaged | DataError):
+        if isinstance(error, Damaged | Doubt | DataError):
             raise error
         span = f" (the row runs to line {next_line - 1})" if next_line - 1 > self.line else ""
         # The parser tells its errors apart by their words alone. After these two, no one knows where a row starts.

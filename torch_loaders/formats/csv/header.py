@@ -12,7 +12,8 @@ from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 from ...io.compression import Damaged
-from .values import NUMBER
+from ...io.text_file import Doubt
+from .values import NUMBER, is_typed
 
 DELIMITERS = ("\t", ",", ";", "|")
 MAX_CELL_CHARS = 128 << 20
@@ -81,12 +82,17 @@ def find_header(
         return Header(dialect, names, start, 0)
     if not rows:
         return None
+    tied = [each["delimiter"] for each, score in zip(dialects, scores, strict=True) if score and score == scores[best]]
+    if len(tied) > 1 and len(rows) > 1:
+        raise Doubt(f"both {tied[0]!r} and {tied[1]!r} may be what separates the cells: pass delimiter=")
     index = _header_index(rows) if scores[best] and not fixed else 0
     header = rows[index]
     if header.cells is BROKEN:
         raise Damaged(f"the header in line {header.first} has a quote out of place; {QUOTE_ADVICE}")
-    if index and _may_drop_data([row.cells for row in rows], index):
-        raise Damaged(
+    cells = [row.cells for row in rows]
+    is_one_column = not delimiter and all(len(row.cells) == 1 for row in samples[DELIMITERS.index(",")])
+    if index and (_may_drop_data(cells, index) or _may_be_header(cells, index, is_one_column)):
+        raise Doubt(
             f"the lines before line {header.first} may be a title or the start of the table; if they are a title, "
             f"pass header_line={header.first}, else header_line={rows[0].first} (and delimiter= if that is misjudged)"
         )
@@ -138,6 +144,15 @@ def _may_drop_data(rows: list[list[str]], index: int) -> bool:
         or names_recur
         or _is_spaced(header)  # one column of prose, cut at its punctuation
     )
+
+
+def _may_be_header(rows: list[list[str]], index: int, is_one_column: bool) -> bool:
+    """Whether the file is as good a table with a line of its title for the header, and `rows[index]` for data."""
+    header, below = rows[index], [row for row in rows[index + 1 :] if len(row) == len(rows[index])]
+    is_as_wide = any(len(row) == len(header) and not row[0].startswith("#") for row in rows[:index])
+    # A name above a column of numbers is no row of data.
+    columns = zip(header, zip(*below, strict=True), strict=False)
+    return (is_as_wide or is_one_column) and not any(is_typed(name, cells) for name, cells in columns)
 
 
 def _score(rows: list[SampleRow], fixed: bool, names: list[str] | None) -> tuple[float, ...]:

@@ -97,6 +97,13 @@ def infer_type(cells: Sequence[str], declared: type | None, delimiter: str) -> C
     return ColumnType(declared or kind, bool(declared), separator == ",")
 
 
+def is_typed(name: str, cells: Sequence[str]) -> bool:
+    """Whether the cells are all numbers or all booleans, and `name` could be none of them."""
+    values = {cell.strip().replace(",", ".").replace(_MINUS, "-") for cell in cells} - _ABSENT
+    is_word = name.strip() not in _ABSENT and not _DIGITS.fullmatch(name.strip()) and name.lower() not in _BOOLEANS
+    return is_word and bool(values) and all(_DIGITS.fullmatch(text) or text.lower() in _BOOLEANS for text in values)
+
+
 def _has_decimal_comma(text: str) -> bool:
     return "." not in text and _PATTERNS[float].fullmatch(text.replace(",", ".")) is not None
 
