@@ -62,11 +62,20 @@ def _tagged(value: Any) -> Any:
         return {"tensor": [str(value.dtype).removeprefix("torch."), list(value.shape), _text(tensor_bytes(value))]}
     if kind is datetime.datetime:
         return {"datetime": [value.isoformat(), getattr(value.tzinfo, "key", None)]}
+    if (pandas := sys.modules.get("pandas")) and (kind in (pandas.Timestamp, pandas.Timedelta) or value is pandas.NaT):
+        return {"pandas": [_tagged(value.to_numpy()), _zone_name(value)] if value is not pandas.NaT else None}
     if kind is datetime.timedelta:
         return {"timedelta": [value.days, value.seconds, value.microseconds]}
     if kind in _AS_TEXT or isinstance(value, pathlib.Path):
         return {kind.__name__ if kind in _AS_TEXT else "Path": str(value)}
     raise TypeError(f"a {kind.__name__} cannot be stored: map() it to an array, text, bytes or numbers first")
+
+
+def _zone_name(moment: Any) -> str | float | None:
+    """Its name, or the offset in seconds of a zone that has none."""
+    if (zone := getattr(moment, "tzinfo", None)) is None:
+        return None
+    return getattr(zone, "key", None) or getattr(zone, "zone", None) or moment.utcoffset().total_seconds()
 
 
 def _untagged(tagged: dict[str, Any]) -> Any:
@@ -88,7 +97,25 @@ def _tensor(dtype: str, shape: list[int], data: str) -> Any:
 
 def _datetime(text: str, zone: str | None) -> datetime.datetime:
     moment = datetime.datetime.fromisoformat(text)
-    return moment.astimezone(zoneinfo.ZoneInfo(zone)) if zone else moment
+    if not zone:
+        return moment
+    # `astimezone` goes by UTC, which overflows in the first and the last hours that a datetime can hold.
+    local = moment.replace(tzinfo=zoneinfo.ZoneInfo(zone))
+    return local if local.utcoffset() == moment.utcoffset() else moment.astimezone(local.tzinfo)
+
+
+def _pandas_time(fields: list[Any] | None) -> Any:
+    import pandas
+
+    if fields is None:
+        return pandas.NaT
+    count, zone = fields
+    if isinstance(count, np.timedelta64):
+        return pandas.Timedelta(count)
+    if zone is None:
+        return pandas.Timestamp(count)
+    info = zoneinfo.ZoneInfo(zone) if isinstance(zone, str) else datetime.timezone(datetime.timedelta(seconds=zone))
+    return pandas.Timestamp(count).tz_localize("UTC").tz_convert(info)
 
 
 _LOADERS: dict[str, Callable[[Any], Any]] = {
@@ -99,6 +126,7 @@ _LOADERS: dict[str, Callable[[Any], Any]] = {
     "scalar": lambda fields: _array(*fields)[()],
     "tensor": lambda fields: _tensor(*fields),
     "datetime": lambda fields: _datetime(*fields),
+    "pandas": _pandas_time,
     "timedelta": lambda fields: datetime.timedelta(*fields),
     "date": datetime.date.fromisoformat,
     "time": datetime.time.fromisoformat,

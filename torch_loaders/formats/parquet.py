@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
+from ..core.column import to_column
+from ..core.columns import Columns
 from ..core.errors import DataError
 from ..core.pace import Pacer
 from ..io import compression
 from ..io.arrow_columns import columns_from_arrow
+from ..io.arrow_values import BadJson, fits_python, holds, is_json, python_values
 from ..io.file_format import Block, FileFormat, check_columns
 from ..io.read_ahead import PlannedFile
-from ..io.source_file import SourceFile, unreadable
+from ..io.source_file import Review, SourceFile, unreadable
+from ..sources.files import MOST_SAMPLED, evenly
+from .lake_tables import warn_of_tables
 
 _PROBE_ROWS = 16
 _MAX_ROWS = 1 << 16
+_DAMAGE = (pa.ArrowException, OSError, UnicodeDecodeError)
 
 
 class Parquet(FileFormat):
@@ -29,27 +38,17 @@ class Parquet(FileFormat):
 
     def read(self, file: SourceFile, mark: Any = None) -> Iterator[Block]:
         """A mark is the number of rows before the block."""
-        import pyarrow.parquet as pq
-
         if not file.size:
             return
         done = mark or 0
-        raw: Any = file.open() if file.is_local else PlannedFile(file.read_range, file.size)
-        with raw:
+        with contextlib.ExitStack() as stack:
             try:
-                # With a buffer, a row group of any size is read page by page.
-                reader = pq.ParquetFile(
-                    raw, buffer_size=compression.PIECE_BYTES, pre_buffer=False, page_checksum_verification=True
-                )
-                names = self._names(file.path, reader.schema_arrow.names)
-                groups = dict(_groups_from(reader.metadata, done))
-                if not file.is_local:
-                    raw.plan(_byte_ranges(reader, groups, names))
-                for batch in _batches(reader, names, groups):
-                    numbers = np.arange(done + 1, done + 1 + batch.num_rows)
-                    yield Block(columns_from_arrow(batch.select(names)), numbers, done)
+                opened = _Opened(file, stack)
+                names = self._names(file.path, opened.schema.names, list(dict(file.partition)))
+                for batch, in_millis in opened.batches([name for name in names if name in opened.schema.names], done):
+                    yield from self._blocks(file, names, batch, in_millis, done)
                     done += batch.num_rows
-            except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            except _DAMAGE as error:
                 if isinstance(error, MemoryError):
                     raise
                 if getattr(error, "errno", None):  # the disk's fault, not the data's, so it is never skipped
@@ -57,13 +56,138 @@ class Parquet(FileFormat):
                 cause = f"not a Parquet file, or a damaged one ({str(error).strip()!r})"
                 self.bad_file(file.path, cause, f", after row {done}" if done else "")
 
-    def _names(self, path: str, present: list[str]) -> list[str]:
+    def _names(self, path: str, own: list[str], of_folders: list[str]) -> list[str]:
+        present = own + [name for name in of_folders if name not in own]
         for name in self.columns or present:
             if name not in present:
                 raise DataError(f"{path}: no column {name!r} (it has {present})")
             if present.count(name) > 1:
                 raise DataError(f"{path}: two columns are named {name!r}")
         return self.columns or present
+
+    def _blocks(self, file: SourceFile, names: list[str], batch: Any, in_millis: Any, done: int) -> Iterator[Block]:
+        """One block; or, if it holds bad JSON, those of its halves, down to the row at fault."""
+        try:
+            columns = _to_columns(batch, in_millis, dict(file.partition), names)
+        except BadJson as error:
+            if batch.num_rows > 1:
+                half = batch.num_rows // 2
+                for start, count in ((0, half), (half, batch.num_rows - half)):
+                    parts = batch.slice(start, count), in_millis and in_millis.slice(start, count)
+                    yield from self._blocks(file, names, *parts, done + start)
+            else:
+                self.bad_row(file.path, done + 1, str(error))
+        else:
+            yield Block(columns, np.arange(done + 1, done + 1 + batch.num_rows), done)
+
+    def check_listing(self, found: Sequence[SourceFile]) -> None:
+        warn_of_tables(found)
+
+    def _added(self, file: SourceFile, own: Sequence[str]) -> dict[str, Any]:
+        """The columns that come from the file's folders."""
+        return {name: value for name, value in file.partition if name not in own and name in (self.columns or [name])}
+
+    def identity(self, files: Sequence[SourceFile]) -> str:
+        """The partition columns. Whether the files have their own of those names is asked of some."""
+        parted = [file for file in files if file.size and self._added(file, ())]
+        names: set[str] = set()
+        for file in (parted[index] for index in evenly(len(parted), MOST_SAMPLED)):
+            if not names.issuperset(self._added(file, ())):
+                with contextlib.suppress(pa.ArrowException, OSError), contextlib.ExitStack() as stack:
+                    names.update(self._added(file, _Opened(file, stack).schema.names))
+        values = [[pair for pair in file.partition if pair[0] in names] for file in files]
+        return f", partition columns {xxhash.xxh3_64_hexdigest(repr(values).encode())[:8]}" if names else ""
+
+    def review(self, file: SourceFile) -> Review:
+        return Review(self._changes, repr(file.partition))
+
+    def _changes(self, file: SourceFile) -> str:
+        """What the first release left out or misread: partition columns, JSON, and some times."""
+        changes: list[Any] = []
+        with contextlib.ExitStack() as stack:
+            try:
+                opened = _Opened(file, stack)
+                changes += self._added(file, opened.schema.names).items()
+                fields = [field for field in opened.schema if field.name in (self.columns or [field.name])]
+                changes += ["JSON" for field in fields if holds(field.type, is_json)][:1]
+                timed = [f.name for f in fields if f.name in opened.with_int96 or holds(f.type, pa.types.is_time)]
+                changes += ["times"] if timed and any(_misread(*pair) for pair in opened.batches(timed, 0)) else []
+            except _DAMAGE as error:  # reading reports it
+                if isinstance(error, MemoryError) or getattr(error, "errno", None):
+                    raise
+        return repr(changes) if changes else ""
+
+
+class _Opened:
+    """A Parquet file that stays open as long as `stack`."""
+
+    def __init__(self, file: SourceFile, stack: contextlib.ExitStack) -> None:
+        self.file, self.stack = file, stack
+        self.raw, self.reader = self._open()
+        self.schema = self.reader.schema_arrow
+        leaves = zip(self.reader.reader.column_paths, self.reader.schema, strict=True)
+        self.with_int96 = {path[0] for path, leaf in leaves if leaf.physical_type == "INT96"}
+
+    def _open(self, **options: Any) -> tuple[Any, Any]:
+        import pyarrow.parquet as pq
+
+        file = self.file
+        raw = self.stack.enter_context(PlannedFile(file.read_range, file.size) if file.by_request else file.open())
+        # With a buffer, a row group of any size is read page by page.
+        return raw, pq.ParquetFile(
+            raw, buffer_size=compression.PIECE_BYTES, pre_buffer=False, page_checksum_verification=True, **options
+        )
+
+    def batches(self, names: list[str], skip: int) -> Iterator[tuple[Any, Any]]:
+        """The rows after the first `skip`, each batch with its INT96 columns in milliseconds, or None.
+
+        About a megabyte each. The stored size says little of the decoded one, so each batch sizes the next.
+        """
+        groups = dict(_groups_from(self.reader.metadata, skip))
+        reads = [(self.raw, self.reader, names)]
+        if coarse := [name for name in names if name in self.with_int96]:
+            reads.append((*self._open(metadata=self.reader.metadata, coerce_int96_timestamp_unit="ms"), coarse))
+        for raw, reader, wanted in reads if self.file.by_request else ():
+            raw.plan(_byte_ranges(reader, groups, wanted))
+        for group, skip in groups.items():
+            pacer = Pacer(_MAX_ROWS, growth=16, first=_PROBE_ROWS)
+            each = [reader.iter_batches(pacer.rows, [group], wanted, use_threads=False) for _, reader, wanted in reads]
+            for batch, in_millis in zip(each[0], each[1] if coarse else repeat(None), strict=bool(coarse)):
+                if skip < batch.num_rows:
+                    yield batch.select(names).slice(skip), in_millis and in_millis.select(coarse).slice(skip)
+                skip = max(skip - batch.num_rows, 0)
+                pacer.note(batch.num_rows, batch.nbytes)
+                for _, reader, _ in reads:
+                    reader.reader.set_batch_size(pacer.rows)
+
+
+def _to_columns(batch: Any, in_millis: Any, partition: dict[str, Any], names: list[str]) -> Columns:
+    coarse = dict(zip(in_millis.schema.names, in_millis.columns, strict=True)) if in_millis else {}
+    arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
+    special = {}
+    for name in names:
+        if name not in arrays:
+            special[name] = to_column([partition[name]] * batch.num_rows)
+        elif holds(arrays[name].type, is_json):
+            try:
+                special[name] = to_column(python_values(arrays[name], True, coarse.get(name)))
+            except BadJson as error:
+                raise BadJson(f"column {name!r} holds {error}") from None
+        elif name in coarse:
+            special[name] = python_values(arrays[name], False, coarse[name])
+    if not special:
+        return columns_from_arrow(batch)
+    plain = columns_from_arrow(batch.select([name for name in arrays if name not in special]))
+    return Columns(plain.stored | special, batch.num_rows, plain.dtypes).keep(names)
+
+
+def _misread(batch: Any, in_millis: Any) -> bool:
+    """Whether pyarrow's own values of these times are wrong."""
+    for name, array in zip(batch.schema.names, batch.columns, strict=True):
+        coarse = in_millis.column(name) if in_millis and name in in_millis.schema.names else None
+        if not fits_python(array, coarse):
+            return True
+    return False
 
 
 def _groups_from(metadata: Any, skip: int) -> Iterator[tuple[int, int]]:
@@ -82,15 +206,3 @@ def _byte_ranges(reader: Any, groups: Iterable[int], names: list[str]) -> Iterat
         for chunk in map(group.column, leaves):
             start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
             yield start, start + chunk.total_compressed_size
-
-
-def _batches(reader: Any, names: list[str], groups: dict[int, int]) -> Iterator[Any]:
-    """About a megabyte each. The stored size says little of the decoded one, so each batch sizes the next."""
-    for group, skip in groups.items():
-        pacer = Pacer(_MAX_ROWS, growth=16, first=_PROBE_ROWS)
-        for batch in reader.iter_batches(pacer.rows, [group], names, use_threads=False):
-            if skip < batch.num_rows:
-                yield batch.slice(skip)
-            skip = max(skip - batch.num_rows, 0)
-            pacer.note(batch.num_rows, batch.nbytes)
-            reader.reader.set_batch_size(pacer.rows)

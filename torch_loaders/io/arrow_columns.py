@@ -10,6 +10,7 @@ import pyarrow as pa
 from ..core.column import Column, cast, to_values, values_of, writable
 from ..core.columns import Columns
 from ..core.ragged import Array, Ragged
+from .arrow_values import python_values
 
 _INT64 = np.dtype(np.int64)
 # Writers narrow token ids and labels to save room, and torch wants int64. uint8 is for pixels and bytes, so it stays.
@@ -33,7 +34,7 @@ def _convert(array: Any) -> Column:
     if pa.types.is_dictionary(kind):
         return _convert(array.cast(kind.value_type))
     if not (_is_dense(kind) or (is_list(kind) and _is_dense(kind.value_type))):
-        return array.to_pylist()
+        return python_values(array)
     if isinstance(array, pa.ChunkedArray):
         if pa.types.is_list(kind) and array.num_chunks > 1:  # joined, the offsets may pass 32 bits
             array = array.cast(pa.large_list(kind.value_field))
