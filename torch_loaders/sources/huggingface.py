@@ -26,6 +26,7 @@ from ..core.permutation import derive
 from ..core.ragged import Array, Ragged, groups, locate, offsets_of
 from ..core.stream import Chunk, Context, Stream, keep_lane, make_origin
 from ..io.arrow_columns import columns_from_arrow, is_list
+from ..io.arrow_values import BadJson, python_values
 from .files import evenly, shares_of
 
 _SAMPLED_ROWS = 64
@@ -160,7 +161,7 @@ class HuggingFaceRows(Indexed, stored_as="HuggingFaceRows"):
         if not self.length or not self.names:
             return "none"
         table, places = self._gather(np.array(evenly(self.length, _SAMPLED_ROWS)))
-        rows = table.to_pylist()
+        rows = [dict(zip(self.names, row, strict=True)) for row in zip(*map(python_values, table.columns), strict=True)]
         for row in rows:
             for name in self.decoded:  # images and audio may be stored as paths
                 row.pop(name)
@@ -181,7 +182,8 @@ class HuggingFaceRows(Indexed, stored_as="HuggingFaceRows"):
         return hasher.hexdigest(), self.indices
 
     def key(self) -> Any:
-        return "from_huggingface", self.names, repr(self.dataset.features), self.content, self.transform
+        exact = ["exact JSON"] if _json_columns(self.dataset.features, self.decoded) and not self.transform else []
+        return "from_huggingface", self.names, repr(self.dataset.features), self.content, self.transform, *exact
 
 
 def _steps(step: Any) -> Iterator[Any]:
@@ -243,12 +245,13 @@ class HuggingFaceStream(Stream, stored_as="HuggingFaceStream"):
     def _open(self, shard: int, epoch: int) -> tuple[Any, int]:
         """The dataset of one shard, and how many of its rows to read at a time."""
         features = self.dataset.features
-        as_tables = self.dataset._ex_iterable.iter_arrow and not needs_decoding(features, features or ())
+        decoded = needs_decoding(features, features or ())
+        as_tables = self.dataset._ex_iterable.iter_arrow and decoded == _json_columns(features, decoded)
         dataset = _private(self.dataset, "arrow" if as_tables else None)
         if self.by_shard and dataset.num_shards > 1:
             dataset = dataset.shard(dataset.num_shards, shard)
         dataset.set_epoch(self.first_epoch + (epoch if self.traits.shuffled else 0))
-        return dataset, _ARROW_ROWS if as_tables else _PYTHON_ROWS
+        return dataset, _ARROW_ROWS if as_tables and not decoded else _PYTHON_ROWS
 
     def _read(self, shard: int, epoch: int, row: int, state: Any) -> Iterator[tuple[Columns, int, Any]]:
         """Chunks from `row` on, each with the number of its first row and the dataset's state before it."""
@@ -273,7 +276,8 @@ class HuggingFaceStream(Stream, stored_as="HuggingFaceStream"):
 
     def _columns(self, batch: Any) -> Columns:
         if isinstance(batch, pa.Table):  # copied, since the caller may write to its rows
-            return columns_from_table(batch, self.dataset.features or {}, []).take(np.arange(len(batch)))
+            features = self.dataset.features or {}
+            return columns_from_table(batch, features, needs_decoding(features, features)).take(np.arange(len(batch)))
         return columns_from_batch(batch)
 
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
@@ -309,7 +313,8 @@ class HuggingFaceStream(Stream, stored_as="HuggingFaceStream"):
         if self.by_shard:
             chain = chain.shard_data_sources(chain.num_shards, self.shards[0]) if len(self.shards) == 1 else chain
         settings = repr(self.dataset.features), self.first_epoch, self.node_split
-        return "from_huggingface", _fresh(chain), self.shards, settings
+        exact = ["exact JSON"] if _json_columns(self.dataset.features, self.dataset.features or ()) else []
+        return "from_huggingface", _fresh(chain), self.shards, settings, *exact
 
 
 def _comparable(value: Any) -> Any:
@@ -328,12 +333,36 @@ def needs_decoding(features: Any, names: Iterable[str]) -> list[str]:
     return [name for name in names if require_decoding(features[name])]
 
 
+def _json_columns(features: Any, names: Iterable[str]) -> list[str]:
+    """Those of which nothing but JSON is decoded, and all of that."""
+
+    def leaves(feature: Any) -> set[tuple[str, bool]]:
+        if isinstance(feature, dict | list):
+            return set().union(*map(leaves, feature.values() if isinstance(feature, dict) else feature))
+        if hasattr(feature, "feature"):
+            return leaves(feature.feature)
+        return {(type(feature).__name__, feature.decode)} if hasattr(feature, "decode") else set()
+
+    return [name for name in names if leaves(features[name]) == {("Json", True)}]
+
+
+def _decoded(table: Any, features: Any, name: str) -> list[Any]:
+    if not _json_columns(features, [name]):
+        return features.decode_column(table[name].to_pylist(), name)
+    try:  # the dataset's own parser reads 0.3 as 0.30000000000000004
+        return python_values(table[name], decode_json=True)
+    except BadJson:  # but it also takes some text that is no JSON, such as 007
+        if len(table) == 1:
+            return features.decode_column(table[name].to_pylist(), name)
+        return [_decoded(table.slice(row, 1), features, name)[0] for row in range(len(table))]
+
+
 def columns_from_table(table: Any, features: Mapping[str, Any], decoded: list[str]) -> Columns:
     """The arrays may share the table's memory."""
     special: dict[str, Column] = {}
     for name, feature in features.items():
         if name in decoded:
-            special[name] = to_column(features.decode_column(table[name].to_pylist(), name))  # type: ignore[attr-defined]
+            special[name] = to_column(_decoded(table, features, name))
         elif hasattr(feature, "shape") and name in table.column_names:  # Array2D and its kin
             rows = table[name].to_pylist()
             special[name] = to_column([row if row is None else np.array(row, feature.dtype) for row in rows])
