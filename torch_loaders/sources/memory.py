@@ -148,6 +148,8 @@ class ArrayRows(InMemory, stored_as="ArrayRows"):
         return list(self.columns)
 
     def take(self, rows: Array, epoch: int) -> Columns:
+        for file in self.source_files():  # beforehand: touching the map of a shortened file kills the process
+            file.check_unchanged()
         return Columns({name: _take(array, rows) for name, array in self.arrays.items()}, len(rows))
 
     def trace(self, row: int, epoch: int) -> list[Span]:
