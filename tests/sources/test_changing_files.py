@@ -2,6 +2,8 @@
 
 import os
 
+import h5py
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -74,3 +76,23 @@ def test_mapped_records_are_not_read_once_their_file_is_cut(tmp_path):
     os.truncate(tmp_path / "r/00000.data", 10)
     with pytest.raises(tl.DataError, match=r"00000\.data: the file changed"):
         pipe[8]
+
+
+@pytest.mark.parametrize("name", ["a.h5", "a.npy"])
+def test_arrays_that_are_rewritten_in_the_same_shape(name, tmp_path):
+    def save(value):
+        if name == "a.npy":
+            return np.save(path, np.full(9, value))
+        with h5py.File(path, "w") as file:
+            file["x"] = np.full(9, value)
+
+    path = tmp_path / name
+    save(1)
+    os.utime(path, (1, 1))
+    pipe = tl.from_arrays({"x": path}) if name == "a.npy" else tl.read_hdf5(path)
+    rows = iter(pipe)
+    seen = [next(rows)]
+    save(2)
+    with pytest.raises(tl.DataError, match=f"{name}: the file changed"):
+        seen.extend(rows)
+    assert {row["x"] for row in seen} == {1} and [row["x"] for row in pipe] == [2] * 9

@@ -150,8 +150,11 @@ class Hdf5File:
 
     def take(self, rows: Array) -> Columns:
         """A copy of `rows`: one or more, which may come in any order and repeat."""
-        if self.file.is_local and self.file.refreshed().stamp != self.file.stamp:
-            self._check_unchanged()
+        try:
+            self.file.check_unchanged()
+        except DataError:
+            with open_hdf5(self.file):  # if it was damaged, that says more
+                raise
         with contextlib.ExitStack() as stack:
             # Opening costs more than a read, so it happens once at most, and only for a block that is not cached.
             handle = functools.cache(lambda: stack.enter_context(open_hdf5(self.file)))
@@ -161,12 +164,6 @@ class Hdf5File:
                 for name, field in self.fields.items()
             }
         return Columns(columns, len(rows), self.widened)
-
-    def _check_unchanged(self) -> None:
-        now = Hdf5File(self.file.refreshed(), list(self.fields), self.in_order)
-        if now.fields != self.fields or now.file.size != self.file.size:
-            raise DataError(f"{self.file.path}: the file has changed since the pipe first read it")
-        self.file = now.file
 
     def _from_map(self, field: Field, rows: Array) -> Array:
         with self.file.open() as raw:
