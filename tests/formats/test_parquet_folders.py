@@ -70,21 +70,12 @@ def test_a_new_folder_changes_the_type_in_every_cached_part(tmp_path):
     assert [row["k"] for row in tl.read_parquet(tmp_path).cache()] == ["1", "2", "007"]
 
 
-@pytest.mark.parametrize(("own", "columns", "holds"), [({}, None, False), ({}, ["id"], True), ({"k": [5]}, None, True)])
-def test_a_state_holds_only_while_the_rows_are_the_same(own, columns, holds, tmp_path):
-    write(tmp_path / "t/k=1/a.parquet", id=[0], **own)
-    state = tl.read_parquet(tmp_path / "t", columns).state_dict()
-    (tmp_path / "t").rename(tmp_path / "moved")
-    tl.read_parquet(tmp_path / "moved", columns).load_state_dict(state)
-    (tmp_path / "moved/k=1").rename(tmp_path / "moved/k=2")
-    pipe = tl.read_parquet(tmp_path / "moved", columns)
-    if holds:
-        assert state == tl.read_parquet(tmp_path / "moved/k=2/a.parquet", columns).state_dict()
-        pipe.load_state_dict(state)
-        assert list(pipe) == [{"id": 0, **{name: values[0] for name, values in own.items()}}]
-    else:
-        with pytest.raises(tl.StateError, match="partition columns"):
-            pipe.load_state_dict(state)
+def test_a_state_from_before_partition_columns_were_read_goes_on(tmp_path):
+    write(tmp_path / "t/k=1/a.parquet", id=[0, 1])
+    without, pipe = tl.read_parquet(tmp_path / "t/k=1/a.parquet"), tl.read_parquet(tmp_path / "t")
+    assert next(iter(without)) == {"id": 0}
+    pipe.load_state_dict(without.state_dict())
+    assert list(pipe) == [{"id": 1, "k": 1}]
 
 
 INT96 = {"use_deprecated_int96_timestamps": True}

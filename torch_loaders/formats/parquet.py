@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from ..core.column import to_column
 from ..core.columns import Columns
@@ -21,7 +20,6 @@ from ..io.arrow_values import BadJson, fits_python, holds, is_json, python_value
 from ..io.file_format import Block, FileFormat, check_columns
 from ..io.read_ahead import PlannedFile
 from ..io.source_file import Review, SourceFile, unreadable
-from ..sources.files import MOST_SAMPLED, evenly
 from .lake_tables import warn_of_tables
 
 _PROBE_ROWS = 16
@@ -86,17 +84,6 @@ class Parquet(FileFormat):
     def _added(self, file: SourceFile, own: Sequence[str]) -> dict[str, Any]:
         """The columns that come from the file's folders."""
         return {name: value for name, value in file.partition if name not in own and name in (self.columns or [name])}
-
-    def identity(self, files: Sequence[SourceFile]) -> str:
-        """The partition columns. Whether the files have their own of those names is asked of some."""
-        parted = [file for file in files if file.size and self._added(file, ())]
-        names: set[str] = set()
-        for file in (parted[index] for index in evenly(len(parted), MOST_SAMPLED)):
-            if not names.issuperset(self._added(file, ())):
-                with contextlib.suppress(pa.ArrowException, OSError), contextlib.ExitStack() as stack:
-                    names.update(self._added(file, _Opened(file, stack).schema.names))
-        values = [[pair for pair in file.partition if pair[0] in names] for file in files]
-        return f", partition columns {xxhash.xxh3_64_hexdigest(repr(values).encode())[:8]}" if names else ""
 
     def review(self, file: SourceFile) -> Review:
         return Review(self._changes, repr(file.partition))

@@ -48,10 +48,6 @@ class FileFormat(Recipe):
     def check_listing(self, found: Sequence[SourceFile]) -> None:
         """Is shown the files that folders and globs gave, when a pipe first lists them."""
 
-    def identity(self, files: Sequence[SourceFile]) -> str:
-        """What a state must agree on besides the files' content and the options."""
-        return ""
-
     def review(self, file: SourceFile) -> Review | None:
         """None if no file of this format gives other rows than in the first release."""
         return None

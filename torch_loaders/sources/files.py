@@ -25,7 +25,7 @@ from ..io.source_file import SourceFile
 
 _WHOLE_UP_TO = 1 << 18
 _SAMPLE = 1 << 14
-MOST_SAMPLED = 64
+_MOST_SAMPLED = 64
 
 
 class FileSource(Node):
@@ -110,10 +110,6 @@ class FileStream(FileSource, Stream, stored_as="FileStream"):
 
     def partitions(self) -> list[Node]:
         return [self.replaced(listed=[file], is_partition=True, format=self.reader) for file in self.files]
-
-    @lazy
-    def identity(self) -> str:
-        return describe_files(self.files) + self.format.identity(self.files)
 
     def counters(self) -> Sequence[Counts]:
         return [self.format.counts]
@@ -203,7 +199,7 @@ def evenly(count: int, most: int) -> list[int]:
 def describe_files(files: Sequence[SourceFile]) -> str:
     """From every file's size, and from the start, middle and end of some: reading all could take hours."""
     hasher = xxhash.xxh3_64(np.array([file.size for file in files], "<i8").tobytes())
-    for file in (files[index] for index in evenly(len(files), MOST_SAMPLED)):
+    for file in (files[index] for index in evenly(len(files), _MOST_SAMPLED)):
         if file.size <= _WHOLE_UP_TO:
             hasher.update(file.read_range(0, file.size))
         else:
