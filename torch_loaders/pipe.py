@@ -44,7 +44,7 @@ from .inspection.summary import Summary, summary
 from .inspection.trace import Trace, trace
 from .sagemaker.jobs import check_not_divided
 from .sources.custom import CustomRows, Source
-from .tokenize.chat import TokenizeChat
+from .tokenize.chat import TokenizeAlpaca, TokenizeChat, TokenizeCompletion, TokenizePreference
 from .tokenize.framing import WithSpecialTokens
 from .tokenize.masking import MaskTokens
 from .tokenize.spans import CorruptSpans
@@ -221,15 +221,92 @@ class Pipe(IterableDataset[Any]):
         max_length: int | None = None,
         keep: str | Iterable[str] = (),
         chat_template: str | None = None,
+        tools: str | None = "tools",
+        train_on: str = "assistant",
+        add_generation_prompt: bool = False,
+        template_options: Mapping[str, Any] | None = None,
     ) -> Pipe:
         """Turn conversations into `input_ids`, by the chat template, and a `loss_mask` of the assistant's turns.
+
+        Messages may be in transformers', OpenAI's or ShareGPT's spelling, and `tools` names the column of tool
+        definitions. `train_on` is also `"last"` or `"all"`. A text that the template loses is an error.
 
         >>> chats = tl.from_iterable([{"messages": [{"role": "assistant", "content": "Hi"}]}])
         >>> template = "{% generation %}{{ messages[0].content }}{% endgeneration %}"
         >>> chats.tokenize_chat("openai-community/gpt2", chat_template=template)[0]
         {'input_ids': array([17250]), 'loss_mask': array([1])}
         """
-        return self._staged(TokenizeChat(tokenizer, column, max_length, keep, chat_template))
+        shared = (max_length, keep, chat_template, tools, template_options)
+        return self._staged(TokenizeChat(tokenizer, column, *shared, train_on, add_generation_prompt))
+
+    def tokenize_completion(
+        self,
+        tokenizer: Any,
+        prompt: str = "prompt",
+        completion: str = "completion",
+        *,
+        max_length: int | None = None,
+        keep: str | Iterable[str] = (),
+        chat_template: str | None = None,
+        tools: str | None = "tools",
+        template_options: Mapping[str, Any] | None = None,
+    ) -> Pipe:
+        """Turn a prompt and its completion, as text or messages, into `input_ids` and a `loss_mask` of the completion.
+
+        The rows are those that TRL's `SFTTrainer` prepares: a text ends with the EOS token.
+
+        >>> rows = tl.from_iterable([{"prompt": "Hello", "completion": " world"}])
+        >>> rows.tokenize_completion("openai-community/gpt2")[0]
+        {'input_ids': array([15496,   995, 50256]), 'loss_mask': array([0, 1, 1])}
+        """
+        shared = (max_length, keep, chat_template, tools, template_options)
+        return self._staged(TokenizeCompletion(tokenizer, prompt, completion, *shared))
+
+    def tokenize_alpaca(
+        self,
+        tokenizer: Any,
+        *,
+        max_length: int | None = None,
+        keep: str | Iterable[str] = (),
+        chat_template: str | None = None,
+        tools: str | None = "tools",
+        template_options: Mapping[str, Any] | None = None,
+    ) -> Pipe:
+        """Turn `instruction`, `input` and `output` into `input_ids` and a `loss_mask` of the output.
+
+        `system` and `history` join the prompt. A tokenizer without a chat template gets Alpaca's own prompt.
+
+        >>> rows = tl.from_iterable([{"instruction": "Greet me.", "output": "Hello"}])
+        >>> row = rows.tokenize_alpaca("openai-community/gpt2")[0]
+        >>> row["input_ids"][row["loss_mask"] == 1]
+        array([15496, 50256])
+        """
+        return self._staged(TokenizeAlpaca(tokenizer, max_length, keep, chat_template, tools, template_options))
+
+    def tokenize_preference(
+        self,
+        tokenizer: Any,
+        prompt: str = "prompt",
+        chosen: str = "chosen",
+        rejected: str = "rejected",
+        *,
+        max_length: int | None = None,
+        keep: str | Iterable[str] = (),
+        chat_template: str | None = None,
+        tools: str | None = "tools",
+        template_options: Mapping[str, Any] | None = None,
+    ) -> Pipe:
+        """Turn a pair into `chosen_input_ids` and `rejected_input_ids`, each with a loss mask of its answer.
+
+        Both begin with the prompt, which without such a column is their common start, as in TRL's `DPOTrainer`.
+
+        >>> rows = tl.from_iterable([{"chosen": "Say yes", "rejected": "Say no"}])
+        >>> row = rows.tokenize_preference("openai-community/gpt2")[0]
+        >>> row["rejected_input_ids"], row["rejected_loss_mask"]
+        (array([25515,   645, 50256]), array([0, 1, 1]))
+        """
+        shared = (max_length, keep, chat_template, tools, template_options)
+        return self._staged(TokenizePreference(tokenizer, prompt, chosen, rejected, *shared))
 
     def crop(self, length: int, seed: int = 0, *, columns: Sequence[str] | None = None) -> Pipe:
         """Cut longer tokens to a random window, new in each epoch, and the columns beside them to the same one.
