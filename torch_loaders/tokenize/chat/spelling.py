@@ -90,7 +90,7 @@ def read_conversation(value: Any, column: str, mend: Callable[[str], str], syste
         expected = 'a list of messages, each like {"role": "user", "content": "..."} or {"from": "gpt", "value": "..."}'
         raise RowError(f"column {column!r} must hold {expected}, found {value!r:.80}")
     # Arrow gives every message the fields of all, and every call the arguments of all. Elsewhere a null is meant.
-    is_filled = len({frozenset(message) for message in found}) == 1 and any(None in each.values() for each in found)
+    is_filled = len({frozenset(message) for message in found}) == 1
     messages, muted = [], set()
     if isinstance(system, str) and system and found[0].get("from") not in (None, "system"):
         messages.append({"role": "system", "content": mend(system)})
@@ -118,7 +118,7 @@ def _message(given: Message, is_filled: bool, mend: Callable[[str], str]) -> Mes
     named = given.pop("role", None) or given.pop("from")
     role = _ROLE_OF.get(named.strip().lower(), named)
     content = given.pop("content" if "content" in given else "value", None)
-    calls = _as_list(_decoded(given.pop("tool_calls", None) or given.pop("function_call", None) or [], mend))
+    calls = _as_list(_decoded(given.pop("tool_calls", None) or given.pop("function_call", None), mend) or [])
     if named.strip().lower() in ("function_call", "tool_call") and not calls:
         thought, end, rest = content.rpartition("</think>") if _opens_with_thought(content) else ("", "", content)
         calls, content = _as_list(_decoded(rest, mend)), thought + end
@@ -132,8 +132,6 @@ def _message(given: Message, is_filled: bool, mend: Callable[[str], str]) -> Mes
         content = json.dumps(content)
     elif not isinstance(content, str) and role not in ("tool", "ipython") and not _is_parts(content, role):
         raise RowError(f"the content must be text or a list of parts, found {content!r:.60}")
-    elif is_filled:
-        content = _without_nulls(content)
     message = {"role": role, "content": content, **given}
     if calls:
         message["tool_calls"] = [_call(_decoded(call, mend), is_filled, mend) for call in calls]

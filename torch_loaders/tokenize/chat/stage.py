@@ -39,6 +39,8 @@ _WARNINGS = {
     "cut_rows": "a row was longer than max_length, and was cut",
     "rows_with_doubled_bos": "a row holds the BOS token twice in a row: its text has one, and gets another",
     "rows_with_doubled_eos": "a row holds the EOS token twice in a row: its text has one, and gets another",
+    "rows_with_unmarked_answers": "the template's {% generation %} markers leave text of an answer without loss",
+    "rows_without_tools_column": "a row lacks the column that tools= names",
     "rows_with_unrendered_tools": "the chat template leaves out a row's tools: pass a chat_template that renders them",
     "rows_with_unrendered_calls": "the chat template leaves out a tool call: pass a chat_template that renders it",
     "rows_with_unrendered_reasoning": "the chat template leaves out the reasoning of a row's last answer",
@@ -159,9 +161,9 @@ class MaskStage(TokenizerStage):
         for index in range(len(columns)):
             try:
                 made.append(make({name: each[index] for name, each in values.items() if each[index] is not MISSING}))
-            except KeyMissing as missing:
+            except _Absent as absent:
                 present = [name for name in columns if to_values(columns[name])[index] is not MISSING]
-                raise MissingColumn(missing.name, index, present) from None
+                raise MissingColumn(absent.name, index, present) from None
             except RowError as error:
                 error.index = index
                 raise
@@ -202,6 +204,9 @@ class MaskStage(TokenizerStage):
                 flags["rows_without_loss"] = ~_any_in_row(mask.values, mask.offsets)
             found |= {kind: rows | found.get(kind, False) for kind, rows in flags.items()}
             made |= {prefix + TOKENS: ids, f"{prefix}loss_mask": mask}
+        if self.tools not in (None, "tools"):
+            given = to_values(columns[self.tools]) if self.tools in columns else [MISSING] * len(columns)
+            found["rows_without_tools_column"] = np.array([value is MISSING for value in given], bool)
         result = self._result(columns, made)
         for kind, rows in found.items():
             self.counts.add(kind, int(rows.sum()))
@@ -214,14 +219,14 @@ class MaskStage(TokenizerStage):
         return getattr(self.tokenizer.object(), "bos_token_id", None)
 
 
-class KeyMissing(Exception):
+class _Absent(Exception):
     def __init__(self, name: str) -> None:
         self.name = name
 
 
 def required(row: Row, name: str) -> Any:
     if name not in row:
-        raise KeyMissing(name)
+        raise _Absent(name)
     return row[name]
 
 

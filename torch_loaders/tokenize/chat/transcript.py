@@ -84,8 +84,12 @@ class Transcriber:
         return _Layout(literals, [place.piece for place in places], bounds, omissions)
 
     def _transcribed(self, marked: Marked, trained: tuple[int, ...]) -> Transcript:
-        omissions = tuple(dict.fromkeys(_omissions(marked)))
-        return Transcript(marked.whole.text, _merged(self._spans(marked, trained)), omissions)
+        omissions = list(dict.fromkeys(_omissions(marked)))
+        spans = _merged(self._spans(marked, trained))
+        ends = [place.stop for place in marked.whole.places if marked.pieces[place.piece].message in trained]
+        if self.template.has_markers and not all(any(start < end <= stop for start, stop in spans) for end in ends):
+            omissions.append("rows_with_unmarked_answers")
+        return Transcript(marked.whole.text, spans, tuple(omissions))
 
     def _spans(self, marked: Marked, trained: tuple[int, ...]) -> list[Span]:
         generated = None

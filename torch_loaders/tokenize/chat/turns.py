@@ -100,6 +100,8 @@ class Turns:
         """What the model writes of message `number`: one span, or two if a tool's result stands in between."""
         if not self.framing.prompt_fits:
             raise UnknownTurn(number, "it does not follow the generation prompt")
+        if "tool_responses" in self.marked.messages[number]:
+            raise UnknownTurn(number, "it holds the results of tools, which should be messages of their own")
         if not (runs := list(self._runs(number))):
             return self._blank(number)
         first = runs[0][0]
@@ -149,7 +151,9 @@ class Turns:
         lead = asked.after(self.places[before].piece) if before >= 0 else None
         lead = (asked.text if lead is None else lead) + self.framing.unprompted
         agreed, header_at = _shared(lead, gap), lead.rfind(header) if header else -1
-        if header_at < 0 or agreed >= header_at + len(header):
+        if header_at < 0:  # after a tool's result, the prompt may lack a header that the answer has
+            return start + agreed + len(header) * gap.startswith(header, agreed)
+        if agreed >= header_at + len(header):
             return start + agreed
         # The message before is closed in another way while it is the last.
         if (at := gap.find(header, min(agreed, header_at))) >= 0:
@@ -174,7 +178,8 @@ class Turns:
             raise UnknownTurn(number, "it is not rendered when it ends the conversation")
         tail = alone.gap(own[-1]).removesuffix(framing.trailer).removesuffix(framing.epilogue)
         agreed = _shared(tail, gap)
-        if tail[agreed:].strip() or not framing.closes:  # another tag closes the turn, now that more follows
+        is_interrupted = own[-1] + 1 < len(alone.places) and number in self.owners[last + 1 :]  # by a tool's result
+        if tail[agreed:].strip() or is_interrupted or not framing.closes:  # the next tag is what ends the turn
             agreed = _tag_end(gap, agreed, framing.closes)
         return start + agreed
 
