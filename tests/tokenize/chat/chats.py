@@ -7,6 +7,7 @@ from itertools import groupby
 from pathlib import Path
 
 from tests.tokenize.tokenizers_under_test import SMOL, load, run
+from torch_loaders.core.counts import Counts
 from torch_loaders.tokenize.chat import TokenizeChat
 
 TRL_TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
@@ -67,7 +68,7 @@ def _stage(tagged):
 
 def chat_stage(tagged=False, **attributes):
     """A step with counts of its own. Its tokenizer is loaded once."""
-    return _stage(tagged).replaced(counts=type(_stage(tagged).counts)(), **attributes)
+    return _stage(tagged).replaced(counts=Counts(), **attributes)
 
 
 def trained_runs(decode, ids, mask):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,12 +11,10 @@ import numpy as np
 
 from ...core.column import MISSING, to_values
 from ...core.columns import Columns
-from ...core.counts import Counts, Place
 from ...core.errors import MissingColumn, RowError
 from ...core.node import Node, lazy
 from ...core.ragged import Array, Ragged, offsets_of
 from ...core.role import TOKENS, Role
-from ...core.stage import Stage
 from ..definition import digest
 from ..forking import process
 from ..stage import TokenizerStage
@@ -47,18 +44,6 @@ _WARNINGS = {
     "rows_with_unrendered_system": "the chat template leaves out the system text of a conversation that ends with an "
     "answer, though it is in the prompt: move it into the question",
 }
-
-
-class _WarningCounts(Counts):
-    """Warns at the first of each kind. A worker leaves that to its parent, which gets the counts of all workers."""
-
-    def add(self, kind: str, count: int = 1, place: Place | None = None) -> bool:
-        with process.loading:
-            if count and kind in _WARNINGS and kind not in self and self.journal is None:
-                logging.getLogger("torch_loaders").warning(
-                    "%s. pipe.counts[%r] counts such rows", _WARNINGS[kind], kind
-                )
-            return super().add(kind, count, place)
 
 
 class Sequences(NamedTuple):
@@ -94,14 +79,10 @@ class MaskStage(TokenizerStage):
         kinds = ((TOKENS, "tokens"), ("loss_mask", "loss_mask"))
         outputs = [(prefix + name, kind) for prefix in self.prefixes for name, kind in kinds]
         super().__init__(tokenizer, column, max_length, keep, outputs)
-        self.counts = _WarningCounts()
 
     def declared(self, name: str, upstream: Node, guess: bool) -> Role | None:
         role = super().declared(name, upstream, guess)
         return role._replace(group=name.replace("loss_mask", TOKENS)) if role and name in self.outputs else role
-
-    def for_sample(self) -> Stage:
-        return self.replaced(counts=Counts())
 
     def _arguments(self) -> list[Any]:
         """What the rows depend on, besides the arguments that all of these steps have."""
@@ -208,10 +189,14 @@ class MaskStage(TokenizerStage):
             given = to_values(columns[self.tools]) if self.tools in columns else [MISSING] * len(columns)
             found["rows_without_tools_column"] = np.array([value is MISSING for value in given], bool)
         result = self._result(columns, made)
+        for row, kinds in enumerate(omissions):
+            for kind in kinds:
+                found.setdefault(kind, np.zeros(len(columns), bool))[row] = True
         for kind, rows in found.items():
-            self.counts.add(kind, int(rows.sum()))
-        for kind in (kind for kinds in omissions for kind in kinds):
-            self.counts.add(kind)
+            if rows.any():
+                where = f" ({columns.origin.describe(int(rows.argmax()))})" if columns.origin else ""
+                warning = f"{self.method}{where}: {_WARNINGS[kind]}. pipe.counts[{kind!r}] counts such rows"
+                self.counts.add(kind, int(rows.sum()), warning=warning)
         return result
 
     @lazy

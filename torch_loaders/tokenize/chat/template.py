@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from ...core.errors import RowError
@@ -17,35 +20,50 @@ _WORD = "Probe7301"
 _QUESTION = {"role": "user", "content": "Why?"}
 
 
+@contextlib.contextmanager
+def _as_row_error() -> Iterator[None]:
+    try:
+        yield
+    except ImportError:
+        raise
+    except Exception as error:  # templates raise on conversations that they do not allow
+        raise RowError(f"the chat template failed: {error}") from error
+
+
 class Template:
     def __init__(self, tokenizer: Any, text: str, options: dict[str, Any]) -> None:
+        from transformers import PreTrainedTokenizerBase
+        from transformers.utils.chat_template_utils import render_jinja_template
+
         self.tokenizer, self.text, self.options = tokenizer, text, options
         self.has_markers = bool(_GENERATION.search(text))
         self.reads_tools = bool(re.search(r"\btools\b", text))
-        self._part_kinds: dict[str, bool] = {}
+        variables = tokenizer.special_tokens_map | options
+        self._jinja = functools.partial(render_jinja_template, chat_template=text, **variables)
+        self._has_own_method = type(tokenizer).apply_chat_template is not PreTrainedTokenizerBase.apply_chat_template
+        self._takes: dict[str, bool] = {}
 
-    def apply(self, messages: Any, tools: Any = None, prompt: bool = False, **more: Any) -> Any:
+    def apply(self, messages: list[Message], tools: Any, prompt: bool = False, **more: Any) -> Any:
         options = self.options | more | {"chat_template": self.text, "add_generation_prompt": prompt}
-        try:
+        with _as_row_error():
             return self.tokenizer.apply_chat_template(messages, tools=tools, **options)
-        except ImportError:
-            raise
-        except Exception as error:  # templates raise on conversations that they do not allow
-            raise RowError(f"the chat template failed: {error}") from error
 
     def render(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
         """The text of the messages; with `prompt`, followed by the prompt for an answer."""
-        return self.apply(messages, tools, prompt, tokenize=False)
+        if self._has_own_method:
+            return self.apply(messages, tools, prompt, tokenize=False)
+        with _as_row_error():  # `apply_chat_template` would copy the messages first, which takes half as long again
+            return self._jinja([messages], tools, add_generation_prompt=prompt)[0][0]
 
-    def generated(self, messages: list[Message], tools: Any, prompt: bool) -> list[Span]:
-        """The characters that `{% generation %}` encloses."""
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        options = self.tokenizer.special_tokens_map | self.options | {"add_generation_prompt": prompt}
-        _, (spans,) = render_jinja_template(
-            [messages], tools, chat_template=self.text, return_assistant_tokens_mask=True, **options
-        )
-        return spans
+    def generated(self, messages: list[Message], tools: Any, prompt: bool, text: str) -> list[Span]:
+        """The characters of the messages' `text` that `{% generation %}` encloses."""
+        with _as_row_error():
+            texts, spans = self._jinja(
+                [messages], tools, add_generation_prompt=prompt, return_assistant_tokens_mask=True
+            )
+        if len(texts[0]) != len(text):
+            raise RowError("the chat template gave two different texts for this conversation")
+        return spans[0]
 
     def fitted(self, conversation: Conversation) -> Conversation:
         """The conversation in the form that this template renders properly."""
@@ -96,21 +114,19 @@ class Template:
 
     def _takes_results(self, content: Any) -> bool:
         """Whether a tool's result may be a dict or a list, as `content` is."""
-        if (kind := f"result {type(content).__name__}") not in self._part_kinds:
+        if (kind := f"result {type(content).__name__}") not in self._takes:
             sample = {"a": _WORD} if isinstance(content, dict) else [{"a": _WORD}]
             result = {"role": "tool", "name": "f", "tool_call_id": "123456789", "content": sample}
-            self._part_kinds[kind] = self._shows(
-                _QUESTION, _calling("{}" if self._needs_json_arguments else {}), result
-            )
-        return self._part_kinds[kind]
+            self._takes[kind] = self._shows(_QUESTION, _calling("{}" if self._needs_json_arguments else {}), result)
+        return self._takes[kind]
 
     def _takes_part(self, part: Message) -> bool:
         """Whether a part that is no text, such as an image, leaves a trace."""
-        if (kind := part["type"]) != "text" and kind not in self._part_kinds:
+        if (kind := part["type"]) != "text" and kind not in self._takes:
             text = {"type": "text", "text": _WORD}
             alone, both = ({"role": "user", "content": parts} for parts in ([text], [{"type": kind, kind: ""}, text]))
-            self._part_kinds[kind] = self._shows(both) and self._tried(both) != self._tried(alone)
-        return kind == "text" or self._part_kinds[kind]
+            self._takes[kind] = self._shows(both) and self._tried(both) != self._tried(alone)
+        return kind == "text" or self._takes[kind]
 
 
 def _json(value: Any) -> str:

@@ -94,7 +94,7 @@ class Transcriber:
     def _spans(self, marked: Marked, trained: tuple[int, ...]) -> list[Span]:
         generated = None
         if self.template.has_markers:
-            generated = self.template.generated(marked.messages, marked.tools, marked.prompt)
+            generated = self.template.generated(marked.messages, marked.tools, marked.prompt, marked.whole.text)
             if trained == Conversation(marked.messages).answers():
                 return generated
         if not trained:

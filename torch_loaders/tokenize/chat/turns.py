@@ -47,6 +47,7 @@ class Framing(NamedTuple):
     epilogue: str = ""  # follows the closer at the end of the text, such as an EOS token
     trailer: str = ""  # a generation prompt that is written though none was asked for
     prompt_fits: bool = True
+    prefills: bool = True  # the generation prompt goes on behind the header, as with <think>
 
     @classmethod
     def of(cls, template: Template) -> Framing:
@@ -65,6 +66,7 @@ class Framing(NamedTuple):
         tail, gap = marked.first(skipped + 2, False).after(1) or "", marked.whole.gap(1)
         before_earlier, before_last = marked.whole.gap(0), marked.whole.gap(2)
         always = before_earlier[: _shared(before_earlier, before_last)]
+        asked, unasked = _without_remark(asked, unasked, always)
         prompt_at, reach = _shared(asked, unasked), _shared(asked, always)
         has_prompt = prompt_at < len(asked)
         unprompted = "" if has_prompt else always[reach:]
@@ -73,14 +75,24 @@ class Framing(NamedTuple):
             header = ["", *re.findall(_TAG, CONTROL.split(asked[:reach])[0])][-1]
         last_reach = _shared(asked, before_last)
         fits = not has_prompt or last_reach > prompt_at or not CONTROL.sub("", before_last[last_reach:]).strip()
+        prefills = not (header.strip() and (asked + unprompted).endswith(header))
         trailer = ""
         if not has_prompt and tail.endswith(asked) and (tag := _CLOSING_TAG.match(asked)):
             trailer = asked[tag.end() :]
             tail = tail.removesuffix(trailer)
         closer = tail[: _shared(tail, gap)]
         if closer.strip() or (closer and closer == tail):
-            return cls(header, unprompted, closer, True, tail[len(closer) :], trailer, fits)
-        return cls(header, unprompted, gap[: _tag_end(gap, 0, bool(tail))], bool(tail), "", trailer, fits)
+            return cls(header, unprompted, closer, True, tail[len(closer) :], trailer, fits, prefills)
+        return cls(header, unprompted, gap[: _tag_end(gap, 0, bool(tail))], bool(tail), "", trailer, fits, prefills)
+
+
+def _without_remark(asked: str, unasked: str, answered: str) -> tuple[str, str]:
+    """The first two of these endings of a question, without what a template adds to it while it is the last message."""
+    common = asked[: _shared(asked, unasked)]
+    if common[: _shared(common, answered)].strip():
+        return asked, unasked
+    size = next(at for at in range(len(common) + 1) if answered.startswith(common[at:]))
+    return asked[size:], unasked[size:]
 
 
 def _tag_end(text: str, at: int, with_space: bool) -> int:
@@ -145,6 +157,9 @@ class Turns:
         """Where the generation prompt ends, in the gap behind place `before`."""
         (start, stop), header = self._gap(before), self.framing.header
         gap = self.text[start:stop]
+        follows = before >= 0 and self.owners[before] == number - 1
+        if follows and not (blank or self.framing.prefills) and gap.count(header) == 1:  # which spares a rendering
+            return start + gap.index(header) + len(header)
         if (asked := self._first(number, True)) is None:
             at = gap.rfind(header) if header else -1
             return start + at + len(header) if at >= 0 else None if blank else stop
@@ -179,7 +194,8 @@ class Turns:
         tail = alone.gap(own[-1]).removesuffix(framing.trailer).removesuffix(framing.epilogue)
         agreed = _shared(tail, gap)
         is_interrupted = own[-1] + 1 < len(alone.places) and number in self.owners[last + 1 :]  # by a tool's result
-        if tail[agreed:].strip() or is_interrupted or not framing.closes:  # the next tag is what ends the turn
+        is_open = tail[agreed:].strip() or is_interrupted or not framing.closes
+        if is_open and not (framing.header and gap.startswith(framing.header, agreed)):  # the next tag ends the turn
             agreed = _tag_end(gap, agreed, framing.closes)
         return start + agreed
 
