@@ -101,7 +101,8 @@ class _PromptStage(MaskStage):
 
     def _of_messages(self, prompt: Conversation, answers: list[Conversation], row: Row) -> _Example:
         count = len(prompt.messages)
-        wholes, muted, omissions, asked = [], [], set(), set()
+        wholes, muted, asked = [], [], set()
+        omissions: set[str] = set()
         for answer in answers:
             if not answer.answers():
                 check_roles(answer)

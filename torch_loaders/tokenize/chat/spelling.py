@@ -115,7 +115,7 @@ def _is_simple(message: Any) -> bool:
 
 
 def _message(given: Message, is_filled: bool, mend: Callable[[str], str]) -> Message:
-    named = given.pop("role", None) or given.pop("from")
+    named: str = given.pop("role", None) or given.pop("from")
     role = _ROLE_OF.get(named.strip().lower(), named)
     content = given.pop("content" if "content" in given else "value", None)
     calls = _as_list(_decoded(given.pop("tool_calls", None) or given.pop("function_call", None), mend) or [])
