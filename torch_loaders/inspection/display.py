@@ -15,6 +15,7 @@ _JOINERS = "\u200c\u200d"  # part of ordinary spelling and of emoji
 _HIDDEN = ("Cc", "Cf", "Cs", "Zl", "Zp")
 _BAR_WIDTH = 30
 _TINTS = ("rgba(66,133,244,.18)", "rgba(244,160,0,.20)")
+_MARKED = "background:rgba(15,157,88,.35);border-bottom:2px solid rgb(15,157,88)"
 _MONO = "font-family:monospace;font-size:12px;"
 _CELL = "padding:2px 10px;vertical-align:top;max-width:none;overflow-wrap:anywhere;"
 
@@ -100,23 +101,41 @@ class Table(NamedTuple):
         return f'<table style="{style}"><thead>{head}</thead><tbody>{body}</tbody></table>'
 
 
+class Runs(NamedTuple):
+    """A text in runs, of which some are marked: by ⟦ and ⟧, or in HTML by a colour and a line."""
+
+    runs: Sequence[tuple[str, bool]]
+
+    def text(self) -> str:
+        spelled = {ord(bracket): ascii(bracket)[1:-1] for bracket in "⟦⟧"}  # so that no text can pass for a mark
+        return "".join(("⟦{}⟧" if marked else "{}").format(text.translate(spelled)) for text, marked in self.runs)
+
+    def html(self) -> str:
+        return "".join(
+            f'<span style="{_MARKED}" title="carries loss">{_escaped(text)}</span>' if marked else _escaped(text)
+            for text, marked in self.runs
+        )
+
+
 class Passages(NamedTuple):
     """One row: labelled passages, such as its documents. A passage without text is a remark."""
 
     name: str
-    passages: Sequence[tuple[str, str | None]]
+    passages: Sequence[tuple[str, str | Runs | None]]
 
     def text(self) -> str:
-        lines = [visible(f"[{label}]" if text is None else f"[{label}] {text}") for label, text in self.passages]
+        texts = ((label, text.text() if isinstance(text, Runs) else text) for label, text in self.passages)
+        lines = [visible(f"[{label}]" if text is None else f"[{label}] {text}") for label, text in texts]
         return f"  {visible(self.name)}  " + f"\n{' ' * (len(self.name) + 4)}".join(lines)
 
     def html(self) -> str:
         shown = []
         for number, (label, text) in enumerate(self.passages):
             tint = "transparent" if text is None else _TINTS[number % 2]
+            body = text.html() if isinstance(text, Runs) else _escaped(text or "")
             shown.append(
                 f'<div style="background:{tint};padding:2px 6px;margin-bottom:1px;white-space:pre-wrap">'
-                f'<span style="opacity:.75;font-style:italic">{_escaped(label)}</span>  {_escaped(text or "")}</div>'
+                f'<span style="opacity:.75;font-style:italic">{_escaped(label)}</span>  {body}</div>'
             )
         return (
             f'<div style="{_MONO}display:flex;margin:5px 0;overflow-wrap:anywhere">'

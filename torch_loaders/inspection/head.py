@@ -15,13 +15,13 @@ from ..core.errors import check_int
 from ..core.indexed import Indexed, Link
 from ..core.node import Node
 from ..core.ragged import Array
-from ..core.role import by_name
+from ..core.role import TOKENS, by_name
 from ..core.state.cursor import Cursor
 from ..core.state.feed import Feed, Start
 from ..tokenize.stage import TokenizerStage
 from ..transforms.tokens.groups import has_boundaries
-from .display import Block, Line, Passages, Report, Table, counted, shortened
-from .tokens import Tokens, decoded, decoder_of, rows_of, tokens_of
+from .display import Block, Line, Passages, Report, Runs, Table, counted, shortened
+from .tokens import Tokens, decoded, decoder_of, rows_of, token_groups
 from .trace import Tracer, shared_folder
 from .tree import chunks_of, first_items, private_copy
 
@@ -31,8 +31,9 @@ _PRINTED = 20
 _COLUMNS = 24
 _CHARACTERS = 280
 _FIRST_TOKENS, _LAST_TOKENS = 40, 10
+_RUNS, _RUN_TOKENS = 12, 16  # of tokens with and without loss; and the tokens at each end of one
 
-Passage = tuple[str, str | None]
+Passage = tuple[str, str | Runs | None]
 
 
 class Head(Report, list[Any]):
@@ -169,20 +170,51 @@ def _passages(row: Any, spans: list[Span], node: Node, folder: str, most: int) -
         yield type(row).__name__, _shown(row)
         return
     shown = []
-    if tokens := tokens_of(row, node):
-        decoder = decoder_of(node)
-        documents = _traced_documents(spans, tokens.ids, folder) or _marked_documents(tokens, decoder)
-        for label, ids, own in documents[:most]:
-            yield label, decoded(ids, own or decoder, _FIRST_TOKENS, _LAST_TOKENS)
-        if len(documents) > most:
-            yield counted(len(documents) - most, "more document"), None
-        if padding := int(np.count_nonzero(~tokens.filled())):
-            yield f"{counted(padding, 'token')} of padding", None
-        if (targets := _targets(tokens)) is not None:
-            yield "in the loss", decoded(targets, decoder, _FIRST_TOKENS, _LAST_TOKENS)
-        shown = [tokens.name, *(name for name in tokens.beside if by_name(name) and name != "token_type_ids")]
+    for number, tokens in enumerate(token_groups(row, node)):
+        yield from _token_passages(tokens, [] if number else spans, decoder_of(node), folder, most)
+        shown += [tokens.name, *(name for name in tokens.beside if by_name(name) and name != "token_type_ids")]
     for name in [name for name in row if name not in shown][:_COLUMNS]:
         yield shortened(str(name), 60), _shown(row[name])
+
+
+def _token_passages(
+    tokens: Tokens, spans: list[Span], decoder: TokenizerStage | None, folder: str, most: int
+) -> Iterator[Passage]:
+    documents = _traced_documents(spans, tokens, folder) or _marked_documents(tokens, decoder)
+    in_loss = tokens.in_loss()
+    # Labels that leave out no more than each document's first token are those of plain text.
+    if in_loss is not None and not tokens.masks("loss_mask") and all(in_loss[at[1:]].all() for _, at, _ in documents):
+        in_loss = None
+    for label, places, own in documents[:most]:
+        if in_loss is None:
+            yield label, decoded(tokens.ids[places], own or decoder, _FIRST_TOKENS, _LAST_TOKENS)
+        else:
+            yield label, _runs(tokens.ids[places], in_loss[places], own or decoder)
+    if len(documents) > most:
+        yield counted(len(documents) - most, "more document"), None
+    if padding := int(np.count_nonzero(~tokens.filled())):
+        yield f"{counted(padding, 'token')} of padding", None
+    if in_loss is not None and not in_loss.any():
+        yield "no token carries loss", None
+    elif (targets := _targets(tokens)) is not None:
+        yield "in the loss", decoded(targets, decoder, _FIRST_TOKENS, _LAST_TOKENS)
+
+
+def _runs(ids: Array, in_loss: Array, decoder: TokenizerStage | None) -> Runs:
+    """Long runs lose their middle, so that one sees where the loss begins and ends."""
+    bounds = pairwise([0, *(np.flatnonzero(in_loss[1:] != in_loss[:-1]) + 1).tolist(), len(ids)] if len(ids) else [])
+    spans: list[tuple[int, int] | None] = list(bounds)
+    if len(spans) > _RUNS:
+        spans[_RUNS - 2 : -2] = [None]
+    runs = []
+    for span in spans:
+        if span is None:
+            runs.append((" … ", False))
+            continue
+        if runs and decoder is None:
+            runs.append((" ", False))
+        runs.append((decoded(ids[slice(*span)], decoder, _RUN_TOKENS, _RUN_TOKENS), bool(in_loss[span[0]])))
+    return Runs(runs)
 
 
 def _targets(tokens: Tokens) -> Array | None:
@@ -195,30 +227,36 @@ def _targets(tokens: Tokens) -> Array | None:
 
 
 _Documents = list[tuple[str, Array, TokenizerStage | None]]
+"""For each a label, its places among the tokens, and its own decoder if it has one."""
 
 
-def _traced_documents(spans: list[Span], ids: Array, folder: str) -> _Documents:
+def _traced_documents(spans: list[Span], tokens: Tokens, folder: str) -> _Documents:
     """Empty unless the spans lie end to end."""
     documents: _Documents = []
-    at = 0
+    at, places = 0, np.arange(len(tokens.ids))
+    name = "" if tokens.name == TOKENS or tokens.in_loss() is None else f"{tokens.name}, "
     for span in spans:
         if span.at != at or span.start is None or span.stop is None:
             return []
         where = span._replace(file=span.file.removeprefix(folder)) if span.file else f"source {span}"
-        label = f"{f'{span.source}: ' if span.source else ''}{where}, tokens {span.start}:{span.stop}"
-        documents.append((label, ids[at : (at := at + span.stop - span.start)], span.decoder))
+        label = f"{name}{f'{span.source}: ' if span.source else ''}{where}, tokens {span.start}:{span.stop}"
+        documents.append((label, places[at : (at := at + span.stop - span.start)], span.decoder))
     return documents
 
 
 def _marked_documents(tokens: Tokens, decoder: TokenizerStage | None) -> _Documents:
     """For a stream, which cannot be traced: by `position_ids`, failing that after each EOS token."""
-    ids = tokens.ids[mask := tokens.filled()]
+    ids, places = tokens.ids[mask := tokens.filled()], np.flatnonzero(mask)
     if has_boundaries(tokens.beside) and len(positions := tokens.beside["position_ids"][1]) == len(mask):
         cuts = np.flatnonzero(positions[mask] == 0)
+    elif not all(
+        each[mask].all() for each in tokens.masks("loss_mask")
+    ):  # a conversation has an EOS token in every turn
+        cuts = np.zeros(0, np.int64)
     else:
         cuts = np.flatnonzero(ids == (decoder and decoder.eos_id)) + 1
     bounds = pairwise(sorted({0, *cuts.tolist(), len(ids)}) if len(ids) else [0, 0])
-    return [(f"{tokens.name}, {counted(stop - start, 'token')}", ids[start:stop], None) for start, stop in bounds]
+    return [(f"{tokens.name}, {counted(stop - start, 'token')}", places[start:stop], None) for start, stop in bounds]
 
 
 def _shown(value: Any) -> str:

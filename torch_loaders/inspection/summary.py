@@ -1,4 +1,4 @@
-"""`summary`: the documents' lengths, the mixture and the share of padding; and the command's surveys of a source."""
+"""`summary`: lengths, the mixture, and the shares of padding and loss; and the command's surveys of a source."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ..core.state.cursor import Cursor
 from ..core.state.feed import Feed, Start
 from ..io.file_format import SKIPS
 from .display import Bar, Block, Line, Report, Table, counted, shortened
-from .tokens import rows_of, tokens_of
+from .tokens import rows_of, token_groups, tokens_of
 from .tree import chunks_of, first_items, knows_lengths, named_children, private_copy
 
 _KNOWN_ROWS = 2_000_000  # where lengths are known without reading
@@ -142,6 +142,8 @@ class Summary(Report):
     mixture: list[tuple[int, dict[str, float]]]  # each source's share of the rows, from a row on
     padding: float | None  # its share of all positions; None if the rows hold no tokens
     padding_rows: int  # how many rows that was measured on
+    loss: float | None = None  # the share of their tokens, padding aside, that carry loss; None without masks or labels
+    rows_without_loss: int = 0  # among them
 
     def _blocks(self) -> Iterator[Block]:
         for name, (column, unit, lengths, complete) in self.documents.items():
@@ -163,6 +165,12 @@ class Summary(Report):
             yield Table(["positions", ">share", ""], [[name, f"{s:.2%}", Bar(s)] for name, s in shares.items()])
         elif not self.documents:
             yield Line("The rows hold no text and no tokens.")
+        if self.loss is not None:
+            yield Line(f"Loss, in {counted(self.padding_rows, 'row')}", True)
+            shares = {"with loss": self.loss, "without": 1 - self.loss}
+            yield Table(["tokens", ">share", ""], [[name, f"{s:.2%}", Bar(s)] for name, s in shares.items()])
+            if self.rows_without_loss:
+                yield Line(f"No token carries loss in {counted(self.rows_without_loss, 'row')}.")
 
 
 def summary(feed: Feed, cursor: Cursor) -> Summary:
@@ -171,7 +179,7 @@ def summary(feed: Feed, cursor: Cursor) -> Summary:
     documents = {name: found for name, source in _sources(node) if (found := _documents(source, cursor.epoch))}
     phases = [(), *(step.mixture for step in node.walk() if step.mixture)][-1]  # of the outermost mix
     mixture = [(first, {name: float(share) for name, share in shares.items()}) for first, shares in phases]
-    return Summary(documents, mixture, *_padding(node, cursor.epoch))
+    return Summary(documents, mixture, *_shares(node, cursor.epoch))
 
 
 def _sources(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
@@ -219,15 +227,20 @@ def _documents(node: Node, epoch: int) -> Documents | None:
     return Documents(name, "tokens" if tokens else survey.columns[name].unit, survey.columns[name].lengths, complete)
 
 
-def _padding(node: Node, epoch: int) -> tuple[float | None, int]:
-    rows = positions = padding = 0
+def _shares(node: Node, epoch: int) -> tuple[float | None, int, float | None, int]:
+    """The last four fields of a `Summary`."""
+    rows = positions = padding = judged = in_loss = without_loss = 0
     with contextlib.closing(_some_rows(node, max(_PADDED_ROWS // node.traits.rows_per_item, 16), epoch)) as chunks:
         for row in (row for chunk in chunks for item in chunk.rows() for row in rows_of(item, node.traits.batched)):
-            if (tokens := tokens_of(row, node)) is None:
+            if not (groups := token_groups(row, node)):
                 break
-            rows, positions = rows + 1, positions + len(tokens.ids)
-            padding += int(np.count_nonzero(~tokens.filled()))
-    return padding / positions if positions else None, rows
+            rows, positions = rows + 1, positions + len(groups[0].ids)
+            padding += int(np.count_nonzero(~groups[0].filled()))
+            masks = [mask[tokens.filled()] for tokens in groups if (mask := tokens.in_loss()) is not None]
+            judged += sum(map(len, masks))
+            in_loss += sum(int(mask.sum()) for mask in masks)
+            without_loss += not all(mask.any() for mask in masks)
+    return padding / positions if positions else None, rows, in_loss / judged if judged else None, without_loss
 
 
 def check_source(node: Node, text_column: str | None, fault: Callable[[str], None], warn: Callable[[str], None]) -> int:

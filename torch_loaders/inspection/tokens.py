@@ -11,7 +11,7 @@ from ..core.batches import rows_to_look_at
 from ..core.column import is_tensor
 from ..core.node import Node
 from ..core.ragged import Array
-from ..core.role import OTHER, TOKENS
+from ..core.role import IGNORED, OTHER, TOKENS
 from ..core.roles import Roles
 from ..tokenize.stage import TokenizerStage
 from ..transforms.tokens.groups import has_boundaries
@@ -37,7 +37,7 @@ def as_ids(value: Any) -> Array | None:
 
 
 class Tokens(NamedTuple):
-    """A row's main tokens. `beside` holds the columns that have a role for them, by name, with its kind."""
+    """A group of tokens. `beside` holds the columns that have a role for them, by name, with its kind."""
 
     name: str
     ids: Array
@@ -51,17 +51,40 @@ class Tokens(NamedTuple):
         masks = [self.beside["segment_ids"][1] != 0] if has_boundaries(self.beside) else self.masks("attention_mask")
         return masks[0] if masks and len(masks[0]) == len(self.ids) else np.ones(len(self.ids), bool)
 
+    def in_loss(self) -> Array | None:
+        """For each token, whether it carries loss. None unless masks or labels beside the tokens say so."""
+        labels = [values for kind, values in self.beside.values() if kind == "labels" and len(values) == len(self.ids)]
+        masks = [*self.masks("loss_mask"), *(values != IGNORED for values in labels)]
+        return np.all(masks, axis=0) & self.filled() if masks else None
+
 
 def tokens_of(row: Any, node: Node) -> Tokens | None:
-    """By the roles that steps and names give, else the first sequence of integers. Reads no other row of `node`."""
+    """The row's main tokens."""
+    return next(iter(token_groups(row, node)), None)
+
+
+def token_groups(row: Any, node: Node) -> list[Tokens]:
+    """By the roles that steps and names give, else the first sequence of integers. Reads no other row of `node`.
+
+    The main tokens come first, and then others that have labels or a loss mask, such as the rejected answer.
+    """
     named = row.items() if isinstance(row, Mapping) else ()
     found = {name: ids for name, value in named if isinstance(name, str) and (ids := as_ids(value)) is not None}
     roles = {name: role for name in found if (role := Roles(node).of(name, guess=False))}
     if not found:
-        return None
+        return []
     main = min(found, key=lambda name: (name != TOKENS, roles.get(name, OTHER).kind != "tokens", name in roles))
     beside = [name for name, role in roles.items() if name != main and (role.group in ("", main) or name == "labels")]
-    return Tokens(main, found[main], {name: (roles[name].kind, found[name]) for name in beside})
+    groups = {main: beside} | {
+        head: [name for name, role in roles.items() if name != head and role.group == head]
+        for head in roles
+        if head != main and roles[head].kind == "tokens"
+    }
+    first, *others = (
+        Tokens(head, found[head], {name: (roles[name].kind, found[name]) for name in names})
+        for head, names in groups.items()
+    )
+    return [first, *(tokens for tokens in others if tokens.in_loss() is not None)]
 
 
 def decoders_in(node: Node) -> list[TokenizerStage]:
