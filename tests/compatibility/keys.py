@@ -83,8 +83,6 @@ KEPT = {
     **cached(
         {
             "tokenize pack": lambda: texts().tokenize(TOKENIZER).pack(8),
-            "tokenize_chat": lambda: chats().tokenize_chat(TOKENIZER),
-            "tokenize_chat with_labels": lambda: chats().tokenize_chat(TOKENIZER, max_length=16).with_labels(),
             "shard by file": lambda: stream().shard(0, 2, by="file", tail="uneven"),
             "closure": lambda: stream().map(fn.adding(3)),
             "partial": lambda: stream().map(functools.partial(fn.scaled, factor=3)),
@@ -121,6 +119,8 @@ RETIRED = {
             "tokenize bucket": lambda: texts().tokenize(TOKENIZER).bucket(20),
             "tokenize pack fit": lambda: texts().tokenize(TOKENIZER).pack(8, method="fit"),
             "tokenize pack drop_last=False": lambda: texts().tokenize(TOKENIZER).pack(7, drop_last=False),
+            "tokenize_chat": lambda: chats().tokenize_chat(TOKENIZER),
+            "tokenize_chat with_labels": lambda: chats().tokenize_chat(TOKENIZER, max_length=16).with_labels(),
         }
     ),
 }
