@@ -121,6 +121,7 @@ def draw_composition(seed):
     rng, model = random.Random(seed), None
     while model is None:
         source = Source(rng.choice(KINDS), draw_data(rng), rng.choice([None, None, 0, 2, 7]))
+        source = source._replace(answers=[(), (), ("",), ("chosen_", "rejected_")][source.data.seed % 4])
         composition = Composition(source, (), rng.randint(1, 4), rng.choice([0, 0, 1, 5]))
         with contextlib.suppress(Unclear):
             model = composition.model()

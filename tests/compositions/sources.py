@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import torch_loaders as tl
 from tests.compositions.model import Model, is_list, named, numbered, only_if
 from tests.compositions.orders import permuted
-from tests.compositions.rows import FIRST_WORD, WORDS, Data, make_rows
+from tests.compositions.rows import FIRST_WORD, LONGEST, WORDS, Data, make_rows
 from torch_loaders.core.permutation import derive
 
 KINDS = ["list", "arrays", "generator", "jsonl", "parquet", "saved"]
@@ -26,6 +26,7 @@ class Source(NamedTuple):
     data: Data
     pad_id: int | None = None  # with one, the source holds text, and a tokenizer follows it
     bad_row: int | None = None  # cannot be read
+    answers: tuple[str, ...] = ()  # with a pad id: the prefixes of `tokenize_completion` or `tokenize_preference`
 
     def rows(self):
         rows = make_rows(self.data)
@@ -33,10 +34,27 @@ class Source(NamedTuple):
             rows = [
                 {name: row[name] for name in row if name in ("input_ids", *self.kept, *self.targets)} for row in rows
             ]
+        if self.pad_id is not None and self.answers:
+            rows = list(map(self._answered, rows))
         if self.kind in ("arrays", "parquet"):  # tables have nulls for the keys that a row lacks
             names = {name: None for row in rows for name in row}
             rows = [{name: row.get(name) for name in names} for row in rows]
         return rows
+
+    def _answered(self, row):
+        """The first half of the tokens is the prompt. Each answer is the rest, and one or two words more."""
+        ids, made = row.get("input_ids") or [], {name: row[name] for name in self.kept if name in row}
+        for extra, prefix in enumerate(self.answers, 1):
+            made[f"{prefix}input_ids"] = whole = [*ids[: LONGEST - 2], *[FIRST_WORD] * extra]
+            made[f"{prefix}loss_mask"] = [int(at >= len(ids) // 2) for at in range(len(whole))]
+        return made
+
+    def _as_texts(self, row):
+        texts = {name: row[name] for name in self.kept if name in row}
+        for prefix in self.answers:
+            words, cut = [f" {id}" for id in row[f"{prefix}input_ids"]], row[f"{prefix}loss_mask"].index(1)
+            texts |= {"prompt": "".join(words[:cut]), prefix[:-1] or "completion": "".join(words[cut:])}
+        return texts
 
     @property
     def kept(self):
@@ -68,12 +86,19 @@ class Source(NamedTuple):
             return Model(read, self.kind in INDEXED)
         only_if(self.data.tokens == ("",) and not self.data.padded and not self.data.gaps)
         roles = {"input_ids": ("tokens", "input_ids")} | {name: ("targets", name) for name in self.targets}
+        if self.answers:
+            kinds = {"input_ids": "tokens", "loss_mask": "loss_mask"}
+            roles = {each + name: (kinds[name], f"{each}input_ids") for each in self.answers for name in kinds}
         return Model(read, self.kind in INDEXED, roles, self.pad_id, known_lengths=False)
 
     def pipe(self, folder):
         folder, rows = folder / f"{self.kind}-{self.data.first_id}", self.rows()
         if self.pad_id is None:
             return getattr(self, f"_{self.kind}")(rows, folder)
+        if self.answers:
+            pipe = getattr(self, f"_{self.kind}")(list(map(self._as_texts, rows)), folder)
+            step = pipe.tokenize_preference if len(self.answers) == 2 else pipe.tokenize_completion
+            return step(_tokenizer(self.pad_id), keep=self.kept)
         names = {"input_ids": "text", "labels": "answer"}
         texts = [{names.get(k, k): " ".join(map(str, v)) if k in names else v for k, v in row.items()} for row in rows]
         pipe = getattr(self, f"_{self.kind}")(texts, folder)
