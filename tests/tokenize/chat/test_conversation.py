@@ -235,6 +235,12 @@ def test_what_is_amiss_is_counted_and_warned_of_once(kind, options, row):
     assert stage.counts == {kind: 4} and len(told) == 1
 
 
+def test_a_call_without_a_header_is_found():
+    exchange = [*CALLING, {"role": "tool", "content": "2"}, assistant("Two")]
+    first, _, second, last = answers(chat_stage(True, chat_template=trl_template("deepseekv3")), exchange * 2)
+    assert second == "\n" + first.removeprefix("<｜tool▁calls▁begin｜>") and last == "Two<｜end▁of▁sentence｜>"
+
+
 def test_a_call_that_the_template_leaves_out_teaches_no_silence():
     assert answers(chat_stage(), [*CALLING, {"role": "tool", "content": "2"}, assistant("Two")]) == ["Two<|im_end|>\n"]
 

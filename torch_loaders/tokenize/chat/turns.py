@@ -173,7 +173,7 @@ class Turns:
         # The message before is closed in another way while it is the last.
         if (at := gap.find(header, min(agreed, header_at))) >= 0:
             return start + at + _shared(lead[header_at:], gap[at:])
-        return start + agreed if agreed > header_at and not blank else None
+        return start + agreed if agreed >= header_at and not blank else None  # a call may get no header, or another
 
     def _ends_text(self, number: int, last: int) -> bool:
         return number == len(self.marked.messages) - 1 and last == len(self.places) - 1 and not self.marked.prompt
