@@ -159,13 +159,13 @@ def test_pairs_are_two_groups_that_are_cut_counted_and_kept():
     assert batch["chosen_loss_mask"] == [[0, 0, 0, 1, 1, 0], [0] * 6] and batch["id"] == [0, 1]
     assert [label != -100 for label in batch["rejected_labels"][0]] == [False] * 3 + [True] * 3
     assert batch["chosen_attention_mask"][0] == [1] * 5 + [0] and batch["rejected_attention_mask"][0] == [1] * 6
-    assert pipe.counts == {"cut_rows": 2, "rows_without_loss": 1}
+    assert pipe.counts == {"truncated_rows": 2, "rows_without_loss": 1}
 
 
 def test_an_eos_that_the_tokenizer_adds_again_is_counted():
     stage = stage_of(TokenizeCompletion, T5)
     assert trained(stage, prompt="a", completion=" b")[0].endswith("</s></s>")
-    assert stage.counts == {"rows_with_doubled_eos": 1}
+    assert stage.counts == {"doubled_eos": 1}
 
 
 def test_alpaca_rows_go_through_the_chat_template():

@@ -208,9 +208,9 @@ def test_errors_name_file_and_line(tmp_path):
     ("kind", "options", "row"),
     [
         ("rows_without_loss", {}, {"messages": chat("a")}),
-        ("cut_rows", {"max_length": 35}, {"messages": chat("a", "b " * 40)}),
-        ("rows_with_doubled_eos", {}, {"messages": chat("a", "b<|im_end|>")}),
-        ("rows_with_doubled_bos", {"chat_template": "{{ bos_token }}" + PLAIN}, {"messages": chat("a", "b")}),
+        ("truncated_rows", {"max_length": 35}, {"messages": chat("a", "b " * 40)}),
+        ("doubled_eos", {}, {"messages": chat("a", "b<|im_end|>")}),
+        ("doubled_bos", {"chat_template": "{{ bos_token }}" + PLAIN}, {"messages": chat("a", "b")}),
         ("rows_with_unrendered_tools", {}, {"messages": chat("a", "b"), "tools": [tool("tide")]}),
         ("rows_with_unrendered_calls", {}, {"messages": [*CALLING, *chat("a", "b")]}),
         ("rows_with_unrendered_reasoning", {}, {"messages": [user("a"), assistant("b", thinking="hm")]}),
@@ -259,7 +259,7 @@ def test_counts_and_warnings_pass_through_caches_and_workers(then, tmp_path):
         pipe = then(tl.read_jsonl(tmp_path / "*.jsonl").tokenize_chat(SMOL, max_length=50))
         pipe.head(2)
         list(pipe)
-    assert pipe.counts == {"cut_rows": 6, "rows_without_loss": 6}
+    assert pipe.counts == {"truncated_rows": 6, "rows_without_loss": 6}
     ours = [str(each.message) for each in told if "tokenize_chat" in str(each.message)]
     assert len(ours) == 2 and all(".jsonl, line 2" in message for message in ours)
 

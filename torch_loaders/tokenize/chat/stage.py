@@ -33,9 +33,9 @@ _OWN_ARGUMENTS = {
 }
 _WARNINGS = {
     "rows_without_loss": "a row has no token that carries loss: it holds no answer to train, or max_length cut it off",
-    "cut_rows": "a row was longer than max_length, and was cut",
-    "rows_with_doubled_bos": "a row holds the BOS token twice in a row: its text has one, and gets another",
-    "rows_with_doubled_eos": "a row holds the EOS token twice in a row: its text has one, and gets another",
+    "truncated_rows": "a row was longer than max_length, and was cut",
+    "doubled_bos": "a row holds the BOS token twice in a row: its text has one, and gets another",
+    "doubled_eos": "a row holds the EOS token twice in a row: its text has one, and gets another",
     "rows_with_unmarked_answers": "the template's {% generation %} markers leave text of an answer without loss",
     "rows_without_tools_column": "a row lacks the column that tools= names",
     "rows_with_unrendered_tools": "the chat template leaves out a row's tools: pass a chat_template that renders them",
@@ -171,12 +171,12 @@ class MaskStage(TokenizerStage):
         found: dict[str, Array] = {}
         bos_id = self._bos_id
         for prefix, (ids, mask) in zip(self.prefixes, sequences, strict=True):
-            flags = {"rows_with_doubled_eos": _doubles(ids, self.eos_id)}
-            flags["rows_with_doubled_bos"] = _doubles(ids, None if bos_id == self.eos_id else bos_id)
+            flags = {"doubled_eos": _doubles(ids, self.eos_id)}
+            flags["doubled_bos"] = _doubles(ids, None if bos_id == self.eos_id else bos_id)
             if self.max_length is not None and (too_long := ids.lengths > self.max_length).any():
                 kept = np.minimum(ids.lengths, self.max_length)
                 starts = (ids.lengths - kept) * cuts_left
-                ids, mask, flags["cut_rows"] = (
+                ids, mask, flags["truncated_rows"] = (
                     ids.spans(starts, starts + kept),
                     mask.spans(starts, starts + kept),
                     too_long,
