@@ -159,7 +159,8 @@ def item_blocks(items: Sequence[Any], node: Node, start: Start, quick: bool) -> 
         rows = rows_of(item, batched)
         for slot, row in enumerate(rows[:most]):
             name = f"batch {number}, row {slot}" if batched else f"row {number}"
-            own = [span for span in spans if span.slot == slot]
+            in_one_row = isinstance(row, Mapping) and "seq_idx" in row  # the spans are of the rows before that
+            own = [span for span in spans if span.slot == slot and not in_one_row]
             yield Passages(name, list(_passages(row, own, node, folder, 2 * most)))
         if len(rows) > most:
             yield Line(f"  … and {counted(len(rows) - most, 'more row')} in batch {number}")
@@ -247,7 +248,8 @@ def _traced_documents(spans: list[Span], tokens: Tokens, folder: str) -> _Docume
 def _marked_documents(tokens: Tokens, decoder: TokenizerStage | None) -> _Documents:
     """For a stream, which cannot be traced: by `position_ids`, failing that after each EOS token."""
     ids, places = tokens.ids[mask := tokens.filled()], np.flatnonzero(mask)
-    if has_boundaries(tokens.beside) and len(positions := tokens.beside["position_ids"][1]) == len(mask):
+    marked = has_boundaries(tokens.beside) or {"seq_idx", "position_ids"} <= tokens.beside.keys()
+    if marked and len(positions := tokens.beside["position_ids"][1]) == len(mask):
         cuts = np.flatnonzero(positions[mask] == 0)
     elif not all(
         each[mask].all() for each in tokens.masks("loss_mask")

@@ -1,4 +1,4 @@
-"""Every template that TRL ships, against a reader of each family's format that is written by hand.
+"""Every template that TRL ships, against an independent reader of each family's format.
 
 The reader sees only the text that transformers renders, and knows nothing of prompts, probes or marks.
 """
