@@ -25,6 +25,7 @@ class Start(NamedTuple):
 
     epoch: int = 0
     position: Any = None
+    steps: int | None = None  # the items of the epoch before `position`, if a state has counted them
 
 
 class Feed(Recipe):
