@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import inspect
 import sys
+import warnings
 
 from ..core.node import Node
+from ..core.state.progress import Progress
 from ..transforms.shard import shards_of
 
 _MODULE = "accelerate.data_loader"
@@ -22,6 +24,28 @@ def _ranks_of_caller() -> int:
                 return int((caller if kind == "IterableDatasetShard" else caller.state).num_processes)
         frame = frame.f_back
     return 1
+
+
+def _under_accelerate() -> bool:
+    frame = inspect.currentframe() if _MODULE in sys.modules else None
+    while frame is not None and frame.f_globals.get("__name__") != _MODULE:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _warn_of_batches_ahead(progress: Progress) -> None:
+    if not progress.ended and not _under_accelerate():  # its own stateful loader asks before it fetches ahead
+        warnings.warn(
+            "a loader from accelerator.prepare() reads this pipe ahead of your loop, so this state skips batches that "
+            "you have not received: add shard() to the pipe, and leave its loader out of prepare()",
+            stacklevel=4,
+        )
+
+
+def note_reading_ahead(progress: Progress) -> None:
+    """If one of accelerate's loaders is beginning this pass, have its states warn."""
+    if _under_accelerate():
+        progress.received = _warn_of_batches_ahead
 
 
 def divided_by_accelerate(node: Node) -> bool:

@@ -13,6 +13,7 @@ from ..node import Node
 from ..permutation import derive
 from ..stream import Lane
 from .feed import Feed, Start, started
+from .packing import Template
 from .progress import Progress, read_state, rows_remain
 from .shared_position import SharedPosition, spawning
 
@@ -41,6 +42,8 @@ class Cursor:
         self.generation = 0  # of the last post that this copy knows
         self.follows_parent = True  # in a worker: `loaded` is the parent's, and the parent decides when it is used up
         self.worker_passes = 0
+        self.template: Template | None = None  # the last state that was handed out
+        self.epoch_chosen = False  # by `set_epoch`, for a pass that a framework would otherwise choose it for
         _cursors[id(self)] = self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -120,7 +123,7 @@ class Cursor:
 
     def set_epoch(self, node: Node, epoch: int) -> None:
         self._hear_from_workers(node)
-        self.whole_passes, self.displaced_epoch = 0, epoch
+        self.whole_passes, self.displaced_epoch, self.epoch_chosen = 0, epoch, True
         if memory := self._own_memory():
             memory.passes = 0
         if epoch == self.epoch:
@@ -133,7 +136,16 @@ class Cursor:
             )
         self._move(epoch, None)
 
+    def begin_epoch(self, epoch: int) -> None:
+        """The next pass starts at the beginning of `epoch`, because a framework has ended the one before."""
+        self.whole_passes, self.displaced_epoch = 0, epoch
+        self._move(epoch, None)
+
     def load(self, node: Node, state: Any) -> None:
+        if self.template:
+            if self.template.found_nothing(state):
+                return
+            state = self.template.filled(state)
         start = read_state(node, state)
         self._hear_from_workers(node)
         self.displaced_epoch = self.epoch
@@ -153,7 +165,10 @@ class Cursor:
                 "open: to look at items during training use pipe.head(), and close() iterators that you have left",
                 stacklevel=3,
             )
-        return progress.state(steps)
+        if steps is None and progress.received:
+            progress = progress.received(progress) or progress
+        self.template = Template(state := progress.state(steps))
+        return state
 
     def run(self, feed: Feed, worker: Worker | None) -> Generator[Any, None, None]:
         """Begin a pass."""

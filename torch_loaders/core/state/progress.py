@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import json
+import logging
 from collections.abc import Callable, Generator, Mapping
 from itertools import islice
 from typing import Any
@@ -15,8 +16,12 @@ from ..node import Node, lazy
 from ..permutation import ORDER_VERSION
 from ..stream import Lane
 from .feed import Feed, Items, Start, in_turn, started, stream_lanes
+from .packing import packed, unpacked
+from .ranks import Counting, as_on_rank, counting_of, owner
 
 STATE_FORMAT = 1
+
+logger = logging.getLogger("torch_loaders")
 
 
 class Progress:
@@ -29,10 +34,27 @@ class Progress:
         self.last_lane = 0
         self.asked = self.running = self.ended = False
         self.in_workers = False  # it runs in a plain DataLoader's workers, where this process cannot count it
+        # Set by a consumer that fetches ahead: gives a `snapshot` from before what it has yet to use, if anything.
+        self.received: Callable[[Progress], Progress | None] | None = None
 
     @lazy
     def signature(self) -> list[Any]:
         return self.node.resume_signature()
+
+    @lazy
+    def rank(self) -> int | None:
+        """The rank for which alone this pass's positions hold, or None if they hold for all."""
+        return owner(self.node, [self.signature, self.position(0)]) if self.node.traits.tail else None
+
+    @lazy
+    def counting(self) -> Counting:
+        return counting_of(self.node)
+
+    def snapshot(self) -> Progress:
+        """This pass as it stands now."""
+        clone = copy.copy(self)
+        clone.receipts, clone.received = dict(self.receipts), None
+        return clone
 
     @lazy
     def total(self) -> int | None:
@@ -74,6 +96,8 @@ class Progress:
         """The position after `steps` items; by default, after those that were delivered."""
         count = self.count if steps is None else steps
         if isinstance(self.node, Indexed):
+            if self.ended and steps is None and self.node.traits.tail == "uneven":
+                count += 1  # past the last turn, in which this rank may have had no row, so that all ranks agree
             # A worker's state is the whole pipe's, after as many full turns: it then goes on with its own next item.
             return self.node.advance(self.start.position, count * self.lane.total, self.start.epoch)
         if not count and not (self.ended and steps is None):
@@ -98,7 +122,16 @@ class Progress:
             "epoch": self.start.epoch,
             "position": self.position(steps),
         }
-        return json.loads(json.dumps(state))
+        if self.rank is not None:
+            state["steps"] = {"rank": self.rank, "count": self.steps(steps), **self.counting._asdict()}
+        return packed(state, self.rank)
+
+    def steps(self, steps: int | None = None) -> int | None:
+        """How many items of the epoch lie before `position(steps)`, if that is known."""
+        before = self.start.steps if self.start.position else 0
+        if before is None or self.lane.total > 1:  # a worker does not know how far the others are
+            return None
+        return before + (self.count if steps is None else steps)
 
 
 def _kind(node: Node) -> str:
@@ -123,17 +156,26 @@ def read_state(node: Node, state: Any) -> Start:
     fields = ("format", "order_version", "kind", "pipe", "epoch", "position")
     if not isinstance(state, Mapping) or "format" not in state:
         raise StateError(f"this is not a state from state_dict(): {state!r:.100}")
+    node.prepare()  # faults in the data must not be mistaken for faults in the state
+    fresh = Progress(node, Start(), Lane())
+    state = unpacked(state, fresh.rank)
     for name, known in (("format", STATE_FORMAT), ("order_version", ORDER_VERSION)):
         if state.get(name, known) != known:
             raise StateError(f"the state has {name} {state[name]!r}, and this release reads {known}: upgrade it")
     if missing := [name for name in fields if name not in state]:
         raise StateError(f"the state is damaged: it lacks {missing}")
-    node.prepare()  # faults in the data must not be mistaken for faults in the state
     try:
+        counted = state.get("steps") if fresh.rank is not None else None
+        if counted and counted["rank"] != fresh.rank:
+            return _from_another_rank(fresh, state)
         node.check_signature(json.loads(json.dumps(state["pipe"])))
         if state["kind"] != _kind(node):
             raise StateError(f"the state is of a pipe of kind {state['kind']!r}, but this one is {_kind(node)!r}")
         start = Start(check_int("epoch", state["epoch"]), copy.deepcopy(state["position"]))
+        if start.position == {}:
+            start = Start(start.epoch)
+        if counted and counted["count"] is not None and counted["digest"] == fresh.counting.digest:
+            start = start._replace(steps=check_int("steps", counted["count"]))
         if isinstance(node, Indexed):
             node.resumed(start.position, start.epoch)
             return start
@@ -149,6 +191,36 @@ def read_state(node: Node, state: Any) -> Start:
     return _replayed(node, start) if "replay" in start.position else start
 
 
+def _from_another_rank(fresh: Progress, state: Mapping[str, Any]) -> Start:
+    """This rank's position at the step at which another rank saved `state`."""
+    node, counted, position = fresh.node, state["steps"], state["position"]
+    if counted["digest"] != fresh.counting.digest or counted["count"] is None:
+        node.check_signature(as_on_rank(state["pipe"], fresh.rank or 0))
+        raise StateError(
+            f"the state is rank {counted['rank']}'s, and rank {fresh.rank} cannot find its own place from it, because "
+            "the ranks, the batches or a mix have changed in this epoch, or its steps were not all counted: "
+            "keep the pipe as it was, or save and load each rank's own state"
+        )
+    epoch, steps = check_int("epoch", state["epoch"]), check_int("steps", counted["count"])
+    if isinstance(node, Indexed):
+        return Start(epoch, node.advance(None, steps, epoch), steps)
+    if not position:
+        return Start(epoch)
+    ended = position.get("done") and counted["limit"] == fresh.counting.limit
+    if ended and not _may_be_extended(node):
+        return Start(epoch, {"done": True}, steps)
+    logger.warning(
+        "rank %s was given the state of rank %s, so it replays its %s steps of epoch %s to find its own place",
+        *(fresh.rank, counted["rank"], steps, epoch),
+    )
+    lanes = [None] * len(position["lanes"])
+    return _replayed(node, Start(epoch, {"lanes": lanes, "next": 0, "replay": None if ended else steps}, steps))
+
+
+def _may_be_extended(node: Node) -> bool:
+    return any(step in ("take", "repeat") for step in node.resume_signature())
+
+
 def _all_lanes(node: Node, start: Start) -> tuple[Items, int]:
     lanes = len(start.position["lanes"])
     return in_turn([Feed(node).open(start, Lane(number, lanes)) for number in range(lanes)]), lanes
@@ -156,9 +228,9 @@ def _all_lanes(node: Node, start: Start) -> tuple[Items, int]:
 
 def _extended(node: Node, start: Start) -> Start:
     """The end of a pass is no end if `take` or `repeat` has since been given a larger count."""
-    if "lanes" not in start.position or not any(step in ("take", "repeat") for step in node.resume_signature()):
+    if "lanes" not in start.position or not _may_be_extended(node):
         return start
-    going_on = Start(start.epoch, {name: start.position[name] for name in ("lanes", "next")})
+    going_on = start._replace(position={name: start.position[name] for name in ("lanes", "next")})
     return going_on if rows_remain(node, going_on) else start
 
 
@@ -169,7 +241,7 @@ def _replayed(node: Node, start: Start) -> Start:
     with contextlib.closing(started(progress.track(items, lambda: None, lambda: None, [None]))) as replay:
         for _ in islice(replay, start.position["replay"]):
             pass
-    return Start(start.epoch, progress.position())
+    return start._replace(position=progress.position())
 
 
 def rows_remain(node: Node, start: Start) -> bool:
