@@ -97,6 +97,12 @@ def digests(items):
     return " ".join(hashlib.sha256(json.dumps(typed(item)).encode()).hexdigest()[:6] for item in items)
 
 
+def released_fields(state):
+    """What release 0.1.0 wrote of a state. It had None where a position is now `{}`."""
+    fields = ("format", "order_version", "kind", "pipe", "epoch", "position")
+    return json.loads(json.dumps({name: state[name] for name in fields}).replace('"position": {}', '"position": null'))
+
+
 @functools.cache
 def stored(name):
     return json.loads((FROZEN / f"{name}.json").read_text())

@@ -18,6 +18,7 @@ from tests.compatibility.common import (
     in_memory,
     indexed,
     masked_rows,
+    released_fields,
     stream,
     text_rows,
     texts,
@@ -259,6 +260,7 @@ def observe(make):
         epochs.append(f"{first} {read(iterator, MOST - middle)}")
         states["end"] = pipe.state_dict()  # of an endless pipe: after MOST items
         states["steps"] = pipe.state_dict(steps=middle)
+    states = {when: released_fields(state) for when, state in states.items()}
     return through_json({"epochs": epochs, "steps": middle, "states": states})
 
 
@@ -272,4 +274,4 @@ def state_after(make, steps):
     with make() as pipe:
         iterator = iter(pipe)
         read(iterator, steps)
-        return through_json(pipe.state_dict())
+        return released_fields(pipe.state_dict())

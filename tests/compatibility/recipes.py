@@ -12,9 +12,8 @@ import numpy as np
 
 import torch_loaders as tl
 from tests.compatibility import functions as fn
-from tests.compatibility.common import DATA, FILES, huggingface, indexed, stream
+from tests.compatibility.common import DATA, FILES, huggingface, indexed, released_fields, stream
 from tests.compatibility.orders import read
-from tests.support import through_json
 
 BEFORE, AFTER = 9, 14  # batches before and after the state; together they span several passes
 
@@ -67,7 +66,7 @@ def on_host(batches):
 def observe_loader(make, state=None):
     """A run with a state in its middle, and what follows `state`, by default that one."""
     with make() as loader:
-        seen = {"first": read(on_host(loader), BEFORE), "state": through_json(loader.state_dict())}
+        seen = {"first": read(on_host(loader), BEFORE), "state": released_fields(loader.state_dict())}
         seen["rest"] = read(on_host(loader), AFTER)
     with make() as loader:
         loader.load_state_dict(state or seen["state"])
@@ -79,7 +78,7 @@ def observe_pretraining(make, state=None):
     seen = {"epoch 0": read(loader)}
     loader.sampler.set_epoch(1)
     batches = iter(loader)
-    seen |= {"first": read(batches, 2), "state": through_json(loader.pipe.state_dict()), "rest": read(batches)}
+    seen |= {"first": read(batches, 2), "state": released_fields(loader.pipe.state_dict()), "rest": read(batches)}
     loader = make()
     loader.pipe.load_state_dict(state or seen["state"])
     return seen | {"resumed": read(loader)}
