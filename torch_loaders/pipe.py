@@ -28,12 +28,13 @@ from .core.state.feed import Converted, Feed
 from .core.state.shared_position import spawning
 from .distributed.pipeline import for_pipeline
 from .distributed.topology import Topology
-from .frameworks.accelerate import divided_by_accelerate
+from .frameworks.accelerate import divided_by_accelerate, note_reading_ahead
 from .frameworks.arrays import ToDevice, to_numpy, to_tensors
 from .frameworks.cuda.feed import copying_ahead
 from .frameworks.dataloader import PipeDataPipe, before_workers_start
 from .frameworks.datapipes import under_sharding_filter
 from .frameworks.hints import explains_arguments, no_such_method
+from .frameworks.lightning import lightning_pass
 from .frameworks.loader import Loader
 from .inspection.display import as_html, as_text
 from .inspection.head import Head, head
@@ -751,13 +752,15 @@ class Pipe(IterableDataset[Any]):
     # Python's protocols
 
     def __iter__(self) -> Iterator[Any]:
+        lightning = lightning_pass(self._cursor)
         worker, feed = self._worker(), self._current(new_pass=True)
         feed, filtered = under_sharding_filter(copying_ahead(feed), worker)
         sharded = divided_by_accelerate(feed.node) or filtered or feed.node.traits.tail is not None
         if not sharded and not self._warned_unsharded and not (worker and worker.lane.number):
             self._warn_if_distributed()
         self._passes.add(iterator := self._cursor.run(feed, worker))
-        return iterator
+        note_reading_ahead(self._cursor.passes[-1])
+        return lightning.follow(iterator) if lightning else iterator
 
     def __len__(self) -> int:
         node = self._indexed("len()")
