@@ -49,12 +49,28 @@ class UserFailure(Exception):
         self.finished: Any = None  # the `results` as columns, so that the function need not see those rows twice
 
 
+class Note(Exception):
+    """On Python 3.10, the notes of the error that has this as its cause."""
+
+
 def annotate(error: BaseException, context: str) -> None:
     """Add `context` to an error from the user's code, keeping its type and traceback."""
     if len(error.args) == 1 and str(error) == error.args[0]:
         error.args = (f"{error} ({context})",)
     else:
-        error.add_note(context)
+        add_note(error, context)
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """`error.add_note(note)`. Python 3.10 has no notes, but its tracebacks show an error's cause."""
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+        return
+    notes = vars(error).setdefault("__notes__", [])
+    notes.append(note)
+    earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    error.__cause__ = Note("\n".join(notes))
+    error.__cause__.__cause__ = earlier.__cause__ if isinstance(earlier, Note) else earlier
 
 
 def check_int(name: str, value: Any, minimum: int | None = 0) -> int:

@@ -7,7 +7,7 @@ import os
 import traceback
 from typing import Any
 
-from ..core.errors import WorkerError, annotate
+from ..core.errors import WorkerError, add_note, annotate
 from .pickling import dumps, loads
 
 
@@ -55,5 +55,5 @@ def _arrived(parts: list[bytearray], text: str, note: str, rank: int | None) -> 
         error = WorkerError(text)
     if rank is not None:
         annotate(error, f"raised on rank {rank}")
-    error.add_note(note)
+    add_note(error, note)
     return Failure(error)

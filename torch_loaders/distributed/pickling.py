@@ -15,6 +15,8 @@ from typing import Any
 import cloudpickle
 import torch
 
+from ..core.errors import add_note
+
 _APART_BYTES = 4096
 
 
@@ -54,7 +56,7 @@ class ForNewProcess:
         try:
             Pickler(file := io.BytesIO()).dump(self.value)
         except Exception as error:
-            error.add_note("Workers that are not forked get a pickle of the pipe, with all that its functions use.")
+            add_note(error, "Workers that are not forked get a pickle of the pipe, with all that its functions use.")
             raise
         return ForNewProcess, (None, file.getvalue())
 

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 from ..core.counts import Counts
+from ..core.errors import add_note
 from ..core.permutation import derive
 from ..core.stream import Lane
 from ..distributed.failure import Failure
@@ -73,7 +74,7 @@ class Processes(ProcessGroup):
                 self.channels[worker].send(request)
             except Exception as error:
                 self.owed[worker].pop()
-                error.add_note("Rows that go to a worker process must be picklable; threads have no such need.")
+                add_note(error, "Rows that go to a worker process must be picklable; threads have no such need.")
                 raise
 
     def fault(self) -> str | None:
@@ -97,7 +98,7 @@ def _receive_replies(channel: Channel, owed: deque[Inbox], counters: list[Counts
         try:
             reply, counted = loads(message)
         except Exception as error:
-            error.add_note("while unpickling what a worker process made")
+            add_note(error, "while unpickling what a worker process made")
             reply, counted = Reply([], failure=Failure(error)), []
         try:
             for index, entry in counted:
@@ -160,5 +161,5 @@ def _send_reply(channel: Channel, reply: Reply, counters: list[Counts]) -> None:
     try:
         channel.send((reply, counted))
     except Exception as error:
-        error.add_note("What a worker process makes must be picklable; threads have no such need.")
+        add_note(error, "What a worker process makes must be picklable; threads have no such need.")
         channel.send((Reply([], failure=Failure(error)), counted))
