@@ -30,7 +30,7 @@ TOO_DEEP = f"the JSON is nested deeper than the limit of {MAX_DEPTH} levels"
 
 _ROUNDED_FROM = 2.0**63  # orjson turns an integer that needs over 64 bits into a float
 _NUMBER_LIST = re.compile(rb'":\s*\[\s*-?[0-9]')
-_NESTED_LIST = re.compile(rb"\[[-+0-9.eE,\s]*+\[")
+_NESTED_LIST = re.compile(rb"\[[-+0-9.eE,\s]*\[")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _SAMPLE_LINES = 4

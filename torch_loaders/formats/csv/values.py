@@ -16,7 +16,7 @@ _FLOAT = r"-?(?:(?:0|[1-9][0-9]*)?\.[0-9]+|0|[1-9][0-9]{0,14})(?:[eE][-+]?[0-9]{
 
 NUMBER = re.compile(f"{_FLOAT}|{_INTEGER}")
 _PATTERNS = {int: re.compile(_INTEGER), float: re.compile(_FLOAT)}
-_WHOLE_COLUMN = {int: re.compile(f"(?:{_INTEGER}\n)*+"), float: re.compile(f"(?:{_FLOAT}\n)*+")}
+_OTHER_LINE = {kind: re.compile(rf"\n(?!{pattern.pattern}\n|\Z)") for kind, pattern in _PATTERNS.items()}
 _ANY_INTEGER = re.compile(r"-?(?:0|[1-9][0-9]{0,18})")
 _THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}[,.][0-9]{3}")
 _DIGITS = re.compile(rf"\+?[0-9]+|{_FLOAT}")
@@ -38,8 +38,8 @@ class ColumnType(NamedTuple):
         """Raises `ValueError` if any cell does not fit."""
         if self.kind is str:
             return list(cells)
-        pattern = None if self.decimal_comma else _WHOLE_COLUMN.get(self.kind)
-        if pattern and pattern.fullmatch("\n".join(cells) + "\n"):
+        pattern = None if self.decimal_comma else _OTHER_LINE.get(self.kind)
+        if pattern and not pattern.search("\n" + "\n".join(cells) + "\n"):
             return np.fromiter(map(self.kind, cells), np.int64 if self.kind is int else np.float64, len(cells))
         return to_column(list(map(self.convert, cells)))
 
