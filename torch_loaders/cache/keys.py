@@ -107,7 +107,8 @@ class Fingerprints:
             return str(value.dtype), tuple(value.shape), tensor_bytes(value)
         if isinstance(value, types.CodeType):
             arguments = value.co_varnames[: value.co_argcount + value.co_kwonlyargcount]
-            return value.co_code, value.co_exceptiontable, value.co_consts, value.co_names, arguments
+            handlers = getattr(value, "co_exceptiontable", b"")  # in Python 3.10 they are part of the code
+            return value.co_code, handlers, value.co_consts, value.co_names, arguments
         if isinstance(value, types.ModuleType):
             return value.__name__, _version(value.__name__)
         if isinstance(value, types.FunctionType):
