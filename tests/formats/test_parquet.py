@@ -9,6 +9,7 @@ import pytest
 
 import torch_loaders as tl
 from tests.formats.reading import read_with_resumes, rows_of, small_blocks, typed, until_error, write  # noqa: F401
+from torch_loaders.core.errors import is_at_least
 from torch_loaders.formats.parquet import Parquet
 
 ROWS = [
@@ -45,6 +46,7 @@ def test_empty_files_have_no_rows(write):
     assert rows_of(Parquet(), write(b"")) == rows_of(Parquet(), write(parquet(pa.table({"a": []})))) == []
 
 
+@pytest.mark.skipif(not is_at_least("pyarrow", "15"), reason="it has no page checksums")
 def test_damage_is_named_or_skipped_and_a_resume_reads_no_earlier_group(write):
     texts = [random.Random(n).randbytes(50).hex() for n in range(30)]
     sound = parquet(pa.table({"text": texts}), row_group_size=10, write_page_checksum=True, compression="none")

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from ..core.column import to_column
 from ..core.columns import Columns
-from ..core.errors import DataError
+from ..core.errors import DataError, is_at_least
 from ..core.pace import Pacer
 from ..io import compression
 from ..io.arrow_columns import columns_from_arrow
@@ -24,6 +24,7 @@ from .lake_tables import warn_of_tables
 
 _PROBE_ROWS = 16
 _MAX_ROWS = 1 << 16
+_CHECKSUMS = {"page_checksum_verification": True} if is_at_least("pyarrow", "15") else {}
 _DAMAGE = (pa.ArrowException, OSError, UnicodeDecodeError)
 
 
@@ -121,9 +122,7 @@ class _Opened:
         file = self.file
         raw = self.stack.enter_context(PlannedFile(file.read_range, file.size) if file.by_request else file.open())
         # With a buffer, a row group of any size is read page by page.
-        return raw, pq.ParquetFile(
-            raw, buffer_size=compression.PIECE_BYTES, pre_buffer=False, page_checksum_verification=True, **options
-        )
+        return raw, pq.ParquetFile(raw, buffer_size=compression.PIECE_BYTES, pre_buffer=False, **_CHECKSUMS, **options)
 
     def batches(self, names: list[str], skip: int) -> Iterator[tuple[Any, Any]]:
         """The rows after the first `skip`, each batch with its INT96 columns in milliseconds, or None.
