@@ -21,7 +21,7 @@ import fsspec
 from fsspec.asyn import sync
 from fsspec.implementations.cached import WholeFileCacheFileSystem
 
-from ..core.errors import DataError, import_extra
+from ..core.errors import DataError, import_extra, require_version
 from .file_format import logger
 from .partitions import partition_of
 from .read_ahead import REQUEST_BYTES, SequentialFile
@@ -145,7 +145,7 @@ def split_chain(url: str) -> tuple[str, str, str]:
 def filesystem(url: str, options: dict[str, Any]) -> tuple[Any, str]:
     """The fsspec file system of `url`, and the name in it."""
     if split_chain(url)[1].startswith(("s3://", "s3a://")):
-        import_extra("s3fs", "s3")
+        import_extra("s3fs", "s3", at_least="2023.5", feature="an s3:// URL")
     fs, name = fsspec.core.url_to_fs(url, **options)
     if fs.async_impl:
         _KEPT_ALIVE[os.getpid(), fs] = fs
@@ -220,6 +220,8 @@ def _list(fs: Any, name: str) -> tuple[str, dict[str, Any]]:
 
 def _walk(fs: Any, root: str, pattern: str = "") -> Iterator[tuple[str, Any]]:
     """The files under `root` that match `pattern`, or that lie in a folder that does."""
+    if "**" in pattern or "[!" in pattern or (pattern and glob.has_magic(root)):  # earlier ones match other files
+        require_version("fsspec", "2023.12", f"the pattern {pattern!r}")
     if getattr(fs.find, "__func__", None) is fsspec.AbstractFileSystem.find:
         matches = dict(_matches(fs, root, [(pattern or "**").split("/")], pattern))
     elif pattern and not glob.has_magic(root):
