@@ -80,7 +80,7 @@ VALUES = {
     "objects": _one_of(
         datetime.date(2020, 1, 2),
         datetime.datetime(2020, 1, 2, 3, 4, 5, 6),
-        datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC),
+        datetime.datetime(2020, 1, 2, tzinfo=datetime.timezone.utc),
         datetime.timedelta(-1, 2, 3),
         decimal.Decimal("1.10"),
         uuid.UUID(int=5),

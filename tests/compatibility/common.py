@@ -70,7 +70,9 @@ def in_memory():
     for file in sorted((FILES / "jsonl").iterdir()):
         name = f"/compatibility/{file.name}"
         memory.pipe(name, file.read_bytes())
-        memory.store[name].created = memory.store[name].modified = datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC)
+        memory.store[name].created = memory.store[name].modified = datetime.datetime(
+            2020, 1, 1, tzinfo=datetime.timezone.utc
+        )
     return "memory://compatibility"
 
 
