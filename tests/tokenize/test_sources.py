@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 
 from tests.tokenize.tokenizers_under_test import BERT, GPT2, SMOL, T5, load, odd_texts, reference, run
-from torch_loaders.core.errors import DataError, RowError
+from torch_loaders.core.errors import DataError, RowError, is_at_least
 from torch_loaders.tokenize import backends, files
 from torch_loaders.tokenize.stage import Tokenize
 
@@ -21,17 +21,18 @@ def ids(stage, texts=TEXTS):
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     """Saved tokenizers of the real classes, with vocabularies that load at once."""
-    from transformers import BertTokenizer, GPT2Tokenizer, RobertaTokenizer, TokenizersBackend
+    from transformers import BertTokenizerFast, GPT2TokenizerFast, PreTrainedTokenizerFast, RobertaTokenizerFast
 
     root = tmp_path_factory.mktemp("small")
-    bert = {token: id for token, id in reference(BERT).get_vocab().items() if id < 3000}
-    model = json.loads(reference(GPT2).backend_tokenizer.to_str())["model"]
-    tokens = sorted(model["vocab"], key=model["vocab"].get)[:1000]
-    bpe = {"vocab": {token: id for id, token in enumerate(tokens)}, "merges": list(map(tuple, model["merges"][:744]))}
-    BertTokenizer(bert).save_pretrained(root / "bert")
-    GPT2Tokenizer(**bpe).save_pretrained(root / "gpt2")
-    RobertaTokenizer(**bpe).save_pretrained(root / "roberta")
-    plain = TokenizersBackend(tokenizer_file=str(root / "gpt2/tokenizer.json"), eos_token="<|endoftext|>")
+    bert, gpt2 = (json.loads(reference(name).backend_tokenizer.to_str())["model"] for name in (BERT, GPT2))
+    words, tokens = (sorted(model["vocab"], key=model["vocab"].get) for model in (bert, gpt2))
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in gpt2["merges"][:744]]
+    (root / "vocab.txt").write_text("\n".join(words[:3000]) + "\n")
+    (root / "vocab.json").write_text(json.dumps({token: id for id, token in enumerate(tokens[:1000])}))
+    (root / "merges.txt").write_text("\n".join(["#version: 0.2", *merges]) + "\n")
+    for name, kind in (("bert", BertTokenizerFast), ("gpt2", GPT2TokenizerFast), ("roberta", RobertaTokenizerFast)):
+        kind.from_pretrained(root).save_pretrained(root / name)
+    plain = PreTrainedTokenizerFast(tokenizer_file=str(root / "gpt2/tokenizer.json"), eos_token="<|endoftext|>")
     plain.save_pretrained(root / "plain")
     return root
 
@@ -74,13 +75,16 @@ DIGITS = [
 )
 def test_tokenizer_json_is_used_alone_only_where_transformers_agrees(small, tmp_path, family, file, changes, direct):
     folder = edited(small / family, tmp_path, file, changes)
+    if file == files.ADDED_TOKENS and not is_at_least("transformers", "4.34"):
+        pytest.skip("this transformers refuses the folder")
     own = load(folder)
     stage = Tokenize(folder, eos=False)
     assert stage.pad_id == own.pad_token_id
     assert ids(stage) == own(TEXTS)["input_ids"]
     assert ids(stage.replaced(max_length=9)) == own(TEXTS, truncation=True, max_length=9)["input_ids"]
     assert stage.eos_id == own.eos_token_id
-    assert ("object" not in stage.tokenizer._known) == direct
+    if is_at_least("transformers", "5"):  # earlier ones save other files
+        assert ("object" not in stage.tokenizer._known) == direct
 
 
 def test_an_object_is_read_once_and_never_changed(small):
@@ -132,9 +136,9 @@ def test_orders_are_golden():
 
 @pytest.mark.filterwarnings("ignore:This sequence already has")
 def test_tokenizers_with_code_of_their_own_are_called(small):
-    from transformers import ByT5Tokenizer, GPT2Tokenizer
+    from transformers import ByT5Tokenizer, GPT2TokenizerFast
 
-    class Shouting(GPT2Tokenizer):
+    class Shouting(GPT2TokenizerFast):
         def __call__(self, text, **options):
             return super().__call__(text.upper(), **options)
 
@@ -159,6 +163,22 @@ def test_a_bare_tokenizer_as_object_file_and_folder(small, tmp_path):
     for stage in (*map(Tokenize, sources), Tokenize(bare, backend="reference")):
         assert (ids(stage), stage.pad_id) == (expected, 7)
     assert stage.decode([-100, 101, 1996]) == "[CLS] the"
+
+
+@pytest.mark.parametrize(
+    ("setting", "needed", "step"),
+    [
+        ("ignore_merges", "0.19.1", {"model": {"type": "BPE", "vocab": {"a": 0}, "merges": [], "ignore_merges": True}}),
+        ("prepend_scheme", "0.15", {"pre_tokenizer": {"type": "Metaspace", "prepend_scheme": "first"}}),
+        ("byte_fallback", "0.14", {"model": {"type": "Unigram", "vocab": [["a", 0.0]], "byte_fallback": True}}),
+    ],
+)
+def test_a_setting_that_an_old_tokenizers_would_pass_over_is_refused(tmp_path, monkeypatch, setting, needed, step):
+    spec = {"model": {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}} | step
+    (tmp_path / files.TOKENIZER).write_text(json.dumps(spec))
+    monkeypatch.setattr(tokenizers, "__version__", "0.13.3")
+    with pytest.raises(ImportError, match=f"{setting} in .*tokenizer.json needs tokenizers {needed} or later"):
+        Tokenize(tmp_path).key()
 
 
 def test_a_failure_in_the_tokenizer_names_the_row():

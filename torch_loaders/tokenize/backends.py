@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.metadata
 import logging
 import re
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
+from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
 import orjson
 
 from ..core.column import join_columns
-from ..core.errors import DataError
+from ..core.errors import DataError, is_at_least
 from ..core.node import lazy
 from ..core.ragged import Ragged, groups, offsets_of
 from .definition import Definition, from_json
@@ -77,7 +79,13 @@ class Tokenizers(Backend):
         tokenizer.no_padding()
         tokenizer.encode_special_tokens = splits_special_tokens
         self._tokenizer = tokenizer
-        self.added_tokens = list(tokenizer.get_added_tokens_decoder().values())
+        if is_at_least("tokenizers", "0.14"):
+            self.added_tokens = list(tokenizer.get_added_tokens_decoder().values())
+        else:
+            self.added_tokens = [SimpleNamespace(**token) for token in orjson.loads(tokenizer.to_str())["added_tokens"]]
+        self._encode_batch = (
+            tokenizer.encode_batch_fast if is_at_least("tokenizers", "0.21") else tokenizer.encode_batch
+        )
 
     def complete(self, text: Any) -> Any:
         """The encoding of one text or pair, with its special tokens."""
@@ -112,7 +120,7 @@ class Tokenizers(Backend):
     def _encode(self, texts: list[str]) -> Ragged:
         # A batch of several runs on a thread pool, whose threads a forked child waits for in vain.
         batches = [[text] for text in texts] if process.forked else [texts]
-        encode, is_large = self._tokenizer.encode_batch_fast, len(texts[0]) > self.characters_at_once
+        encode, is_large = self._encode_batch, len(texts[0]) > self.characters_at_once
         with process.large_text if is_large else contextlib.nullcontext(), process.native_call():
             return pack_ids([row.ids for batch in batches for row in encode(batch, add_special_tokens=False)])
 
@@ -168,7 +176,8 @@ def standard(definition: Definition) -> Tokenizers:
     except ImportError:
         raise
     except Exception as error:  # the library raises no narrower type
-        raise DataError(f"the tokenizers library cannot read this tokenizer: {error}") from error
+        version = importlib.metadata.version("tokenizers")
+        raise DataError(f"tokenizers {version} cannot read this tokenizer, which may need a newer: {error}") from error
     kind = CompiledTokenizers if hasattr(tokenizer, "compile") else Tokenizers
     return kind(tokenizer, definition.splits_special_tokens)
 

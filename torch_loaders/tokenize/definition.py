@@ -12,11 +12,17 @@ from typing import Any, NamedTuple
 import orjson
 import xxhash
 
+from ..core.errors import is_at_least, require_version
+
 # A class that replaces one of these may give other ids than its `tokenizers` back end.
 _ENCODING_METHODS = re.compile(
     r"__call__|_call_one|_?(batch_)?encode_plus|_convert_encoding|set_truncation_and_padding|_switch_to_.*_mode"
 )
 _PLAIN_MODULES = {f"transformers.tokenization_utils_{name}" for name in ("base", "fast", "tokenizers")}
+# In transformers 4, these replace methods only to check an argument that we never pass.
+_PLAIN_MODULES |= {
+    f"transformers.models.{name}.tokenization_{name}_fast" for name in ("gpt2", "roberta", "bart", "bloom", "codegen")
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,6 +115,23 @@ def transformers_version() -> str | None:
         return None
 
 
+def is_transformers_4() -> bool:
+    return (transformers_version() or "").startswith("4.")
+
+
+def check_understood(spec: Mapping[str, Any], name: str) -> None:
+    """An older `tokenizers` passes over the settings of a tokenizer.json that it does not know, and gives other ids."""
+    model, splitters = spec["model"], orjson.dumps(spec.get("pre_tokenizer"))
+    settings = (
+        ("ignore_merges", "0.19.1", model.get("ignore_merges")),
+        ("prepend_scheme", "0.15", b'"prepend_scheme":"first"' in splitters),
+        ("byte_fallback", "0.14", model.get("byte_fallback") and isinstance(model["vocab"], list)),
+    )
+    for setting, version, used in settings:
+        if used:
+            require_version("tokenizers", version, f"the setting {setting} in {name}")
+
+
 def from_json(json: bytes, splits_special_tokens: bool = False, exact_scores: bool = True) -> Any:
     """A `tokenizers` object. With `exact_scores`, its Unigram scores do not pass through the library's JSON parser.
 
@@ -120,6 +143,9 @@ def from_json(json: bytes, splits_special_tokens: bool = False, exact_scores: bo
     spec = orjson.loads(json) if exact_scores and b'"unk_id":' in json else None
     if spec is None or not isinstance(spec["model"]["vocab"], list):
         tokenizer = tokenizers.Tokenizer.from_str(json.decode())
+    elif not is_at_least("tokenizers", "0.14"):  # which cannot add a token with all its flags
+        tokenizer, model = tokenizers.Tokenizer.from_str(json.decode()), spec["model"]
+        tokenizer.model = tokenizers.models.Unigram(list(map(tuple, model["vocab"])), model["unk_id"])
     else:
         model, added = spec["model"], sorted(spec.get("added_tokens") or [], key=lambda token: token["id"])
         shell = spec | {"added_tokens": [], "model": {"type": "Unigram", "unk_id": 0, "vocab": [["?", 0.0]]}}

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..core.errors import DataError
-from .definition import Definition, Vocabulary, transformers_version
+from .definition import Definition, Vocabulary, check_understood, is_transformers_4
 from .files import ADDED_TOKENS, CONFIG, MODEL_CONFIG, SPECIAL_TOKENS, TOKENIZER, Files, parse
 
 Json = Mapping[str, Any]
@@ -176,6 +176,7 @@ def read_facts(files: Files) -> dict[str, Any]:
         vocabulary = Vocabulary.of(spec)
     except (AttributeError, LookupError, TypeError):
         raise DataError(f"{path} is not a tokenizer: it has no vocabulary") from None
+    check_understood(spec, str(path))
     definition, config = None, files.settings.get(CONFIG, {})
     if files.is_bare:
         pad_id = (spec.get("padding") or {}).get("pad_id")
@@ -209,11 +210,14 @@ def _definition(files: Files, spec: Json, config: Json, tokens: list[str], added
     all_added = all(isinstance(extra, list) and set(map(_content_of, extra)) <= added.keys() for extra in lists)
     if not all_added or not family.builds(spec, config, ids):
         return None
+    if is_transformers_4() and (spec.get("truncation") or spec.get("padding")):  # only its later releases heed these
+        return None
     side = config.get("truncation_side") or (spec.get("truncation") or {}).get("direction", "right")
     inputs = config.get("model_input_names")
-    has_type_ids = family.has_type_ids if inputs is None else "token_type_ids" in inputs
+    typed_by_default = family.has_type_ids or (not family.tokens and is_transformers_4())
+    has_type_ids = typed_by_default if inputs is None else "token_type_ids" in inputs
     # transformers 5 hands a class's Unigram scores over as Python floats; earlier ones leave them to `tokenizers`.
     rebuilt = bool(family.tokens) and isinstance(spec["model"]["vocab"], list)
-    exact_scores = rebuilt and not (transformers_version() or "").startswith("4.")
+    exact_scores = rebuilt and not is_transformers_4()
     left = side.lower() == "left"
     return Definition(files.json, ids.get("eos"), ids.get("pad"), left, False, has_type_ids, exact_scores)

@@ -87,7 +87,8 @@ def in_hub_cache(name: str) -> Files | None:
     # The client's own look-up would import its HTTP stack, which takes most of the time allowed for a warm start.
     from huggingface_hub import constants
 
-    repository = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+    root = getattr(constants, "HF_HUB_CACHE", None) or constants.HUGGINGFACE_HUB_CACHE  # its name before 0.19
+    repository = Path(root) / f"models--{name.replace('/', '--')}"
     try:
         commit = (repository / "refs" / "main").read_text().strip()
     except OSError:
