@@ -13,8 +13,9 @@ import torch_loaders as tl
 from tests.support import documents, ids, items, plain, through_json, write_files, write_jsonl
 from torch_loaders import from_huggingface
 from torch_loaders.cache.keys import Fingerprints
+from torch_loaders.core.errors import is_at_least
 
-datasets.disable_progress_bars()
+datasets.disable_progress_bar()
 ROWS = [row | {"text": f"row {row['id']}"} for row in documents(700)]
 
 
@@ -57,7 +58,7 @@ def test_a_dataset_is_indexed_with_its_own_rows(dataset, view):
 def test_rows_are_writable_copies_with_int64_ids():
     dataset = datasets.Dataset.from_dict({"input_ids": [[1, 2], [3, 4]], "attention_mask": [[1, 1], [1, 0]]})
     for source in (dataset, dataset.to_iterable_dataset()):
-        pipe = from_huggingface(source.cast_column("input_ids", datasets.List(datasets.Value("int32"))))
+        pipe = from_huggingface(source.cast_column("input_ids", datasets.Sequence(datasets.Value("int32"))))
         for row in (*pipe, *pipe.pack(2)):
             assert {array.dtype for array in row.values()} == {np.dtype(np.int64)}
             row["input_ids"][:] = row["attention_mask"][:] = 9
@@ -151,9 +152,10 @@ def test_only_a_shuffled_stream_changes_with_the_epoch(dataset):
         pipe = from_huggingface(stream)
         first = ids(pipe)
         pipe.set_epoch(1)
-        assert (ids(pipe) != first, sorted(ids(pipe.skip(0))), stream.epoch) == (changes, sorted(first), 0)
+        assert (ids(pipe) != first, sorted(ids(pipe.skip(0))), ids(stream)) == (changes, sorted(first), first)
 
 
+@pytest.mark.skipif(not is_at_least("datasets", "5.0"), reason="a resume reads its shard from the start")
 def test_a_resume_does_not_map_the_rows_before_it(dataset):
     calls = []
     pipe = from_huggingface(dataset.to_iterable_dataset().map(lambda row: calls.append(row["id"]) or row))

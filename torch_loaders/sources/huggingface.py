@@ -19,7 +19,7 @@ import xxhash
 
 from ..core.column import Column, copy_row, to_column
 from ..core.columns import Columns, Reader
-from ..core.errors import DataError, LoaderError, annotate
+from ..core.errors import DataError, LoaderError, annotate, is_at_least
 from ..core.indexed import Indexed
 from ..core.node import Node, Traits, lazy
 from ..core.permutation import derive
@@ -33,7 +33,7 @@ _SAMPLED_ROWS = 64
 
 _SOURCES = {"ExamplesIterable", "ArrowExamplesIterable"}
 _SHARD_WISE = _SOURCES | {"SelectColumnsIterable"}
-_SHARD_WISE |= {f"{step}ExamplesIterable" for step in ("RebatchedArrow", "Formatted", "Mapped", "Filtered")}
+_SHARD_WISE |= {f"{step}ExamplesIterable" for step in ("RebatchedArrow", "Formatted", "Typed", "Mapped", "Filtered")}
 # The dataset's state counts batches, so these sizes are part of saved marks.
 _ARROW_ROWS = 256
 _PYTHON_ROWS = 64
@@ -211,6 +211,16 @@ def _private(dataset: Any, form: str | None) -> Any:
     return shell.with_format(form)
 
 
+def _count_shards(chain: Any) -> int:
+    """Of a chain or a dataset."""
+    return chain.num_shards if is_at_least("datasets", "3.1") else chain.n_shards
+
+
+def _one_shard(chain: Any, shard: int) -> Any:
+    count = _count_shards(chain)
+    return chain.shard_data_sources(*((count, shard) if is_at_least("datasets", "3.1") else (shard, count)))
+
+
 def _is_shard_wise(step: Any) -> bool:
     counts_rows = getattr(step, "with_indices", False) or getattr(step, "drop_last_batch", False)
     return type(step).__name__ in _SHARD_WISE and not counts_rows
@@ -220,13 +230,13 @@ class HuggingFaceStream(Stream, stored_as="HuggingFaceStream"):
     """A mark holds how many of this reader's shards are finished, the rows read of the next, and its own state."""
 
     def __init__(self, dataset: Any) -> None:
-        self.dataset, self.first_epoch = _private(dataset, None), dataset.epoch
+        self.dataset, self.first_epoch = _private(dataset, None), int(dataset._epoch)
         steps = list(_steps(dataset._ex_iterable))
         kinds = " ".join(type(step).__name__ for step in steps)
         split = dataset._distributed
         self.node_split = (split.rank, split.world_size) if split and split.world_size > 1 else None
         self.by_shard = all(map(_is_shard_wise, steps)) and not self.node_split and not self.first_epoch
-        self.shards = list(range(dataset.num_shards if self.by_shard else 1))
+        self.shards = list(range(_count_shards(dataset) if self.by_shard else 1))
         # A new order before take() or skip() would move rows between the two sides of a split.
         limited = "Take" in kinds or "Skip" in kinds
         shuffled = "BufferShuffled" in kinds and not limited
@@ -240,16 +250,17 @@ class HuggingFaceStream(Stream, stored_as="HuggingFaceStream"):
         )
 
     def label(self) -> str:
-        return f"from_huggingface({self.dataset.num_shards} shards)"
+        return f"from_huggingface({_count_shards(self.dataset)} shards)"
 
     def _open(self, shard: int, epoch: int) -> tuple[Any, int]:
         """The dataset of one shard, and how many of its rows to read at a time."""
         features = self.dataset.features
         decoded = needs_decoding(features, features or ())
-        as_tables = self.dataset._ex_iterable.iter_arrow and decoded == _json_columns(features, decoded)
+        has_tables = getattr(self.dataset._ex_iterable, "iter_arrow", None)  # from datasets 2.13 on
+        as_tables = has_tables and decoded == _json_columns(features, decoded)
         dataset = _private(self.dataset, "arrow" if as_tables else None)
-        if self.by_shard and dataset.num_shards > 1:
-            dataset = dataset.shard(dataset.num_shards, shard)
+        if self.by_shard and _count_shards(dataset) > 1:
+            dataset._ex_iterable = _one_shard(dataset._ex_iterable, shard)
         dataset.set_epoch(self.first_epoch + (epoch if self.traits.shuffled else 0))
         return dataset, _ARROW_ROWS if as_tables and not decoded else _PYTHON_ROWS
 
@@ -257,7 +268,7 @@ class HuggingFaceStream(Stream, stored_as="HuggingFaceStream"):
         """Chunks from `row` on, each with the number of its first row and the dataset's state before it."""
         dataset, size = self._open(shard, epoch)
         version = sys.modules["datasets"].__version__
-        done = 0
+        done, has_states = 0, self.by_shard and is_at_least("datasets", "5.0")  # earlier ones lack them, or lose rows
         if state and state[0] == version:  # else the rows are read again and dropped
             dataset.load_state_dict(copy.deepcopy(state[1]))
             done = row
@@ -268,7 +279,7 @@ class HuggingFaceStream(Stream, stored_as="HuggingFaceStream"):
                     yield self._columns(batch).slice(skip, count), done + skip, state
                 done += count
                 if done > row:
-                    state = [version, dataset.state_dict()] if self.by_shard else None
+                    state = [version, dataset.state_dict()] if has_states else None
         except Exception as error:
             if not isinstance(error, LoaderError):
                 annotate(error, f"in {self.label()}, at or after row {done} of shard {shard}")
@@ -306,12 +317,12 @@ class HuggingFaceStream(Stream, stored_as="HuggingFaceStream"):
 
     def order(self) -> str:
         split = ", rank {} of {}".format(*self.node_split) if self.node_split else ""
-        return f"from_huggingface({self.dataset.num_shards} shards, first row {self.identity}{split})"
+        return f"from_huggingface({_count_shards(self.dataset)} shards, first row {self.identity}{split})"
 
     def key(self) -> Any:
         chain = self.dataset._ex_iterable
         if self.by_shard:
-            chain = chain.shard_data_sources(chain.num_shards, self.shards[0]) if len(self.shards) == 1 else chain
+            chain = _one_shard(chain, self.shards[0]) if len(self.shards) == 1 else chain
         settings = repr(self.dataset.features), self.first_epoch, self.node_split
         exact = ["exact JSON"] if _json_columns(self.dataset.features, self.dataset.features or ()) else []
         return "from_huggingface", _fresh(chain), self.shards, settings, *exact
