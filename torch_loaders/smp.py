@@ -52,7 +52,10 @@ def install() -> bool:
 
 
 def init(config: Mapping[str, Any] | None = None) -> None:
-    """Join the job; every rank calls it. The JSON in `SM_HP_MP_PARAMETERS` overrides `config`."""
+    """Join the job, and make the GPU of `local_rank()` the current one. Every rank calls it.
+
+    The JSON in `SM_HP_MP_PARAMETERS` overrides `config`.
+    """
     global _current
     if _real() is None:
         settings = read_config(config)
@@ -113,6 +116,15 @@ tp_rank, tp_size, get_tp_process_group, tp_barrier = _functions_of(TP_GROUP)
 rdp_rank, rdp_size, get_rdp_process_group, rdp_barrier = _functions_of(RDP_GROUP)
 dp_rank, dp_size, get_dp_process_group, dp_barrier = _functions_of(DP_GROUP)
 mp_rank, mp_size, get_mp_process_group, mp_barrier = _functions_of(MP_GROUP)
+
+
+@_unless_real
+def shutdown() -> None:
+    """Leave the job, if this process is in one. A `torch.distributed` that the script itself initialised stays."""
+    global _current
+    job, _current, state.cfg = _current, None, None
+    if job is not None and job.alive:
+        job.end()
 
 
 @_unless_real

@@ -14,6 +14,7 @@ from torch_loaders import smp
 from torch_loaders.core.errors import LoaderError
 from torch_loaders.distributed.topology import Topology
 from torch_loaders.sagemaker.smp_config import read_config
+from torch_loaders.sagemaker.smp_job import _backend
 
 AXES = ("pp", "tp", "rdp", "dp", "mp")
 TABLES = {  # digit i belongs to global rank i, with all degrees 2
@@ -108,7 +109,54 @@ def test_messages_under_mpirun(tmp_path):
     ]
 
 
+def _shutting_down(rank):
+    scripts_own = dist.is_initialized()
+    for _ in range(2):
+        smp.init({"partitions": 2, "ddp": True})
+    group = smp.get_pp_process_group()
+    assert Topology.current().pipeline_size == 2
+    smp.barrier()
+    smp.shutdown()
+    smp.shutdown()
+    assert (smp.is_initialized(), smp.pp_size(), Topology.current().pipeline_size) == (False, 1, 1)
+    with pytest.raises(LoaderError, match=r"smp\.init"):
+        smp.rank()
+    if scripts_own:
+        with pytest.raises((ValueError, RuntimeError), match="Invalid process group"):  # it is gone already
+            dist.destroy_process_group(group)
+        dist.all_reduce(total := torch.tensor(rank))
+        assert total == 6
+    return dist.is_initialized()
+
+
+@pytest.mark.parametrize("scripts_own", [False, True])
+def test_shutdown_ends_what_init_began_and_nothing_else(scripts_own):
+    assert run_ranks(_shutting_down, 4, init=scripts_own) == [scripts_own] * 4
+
+
+def _choosing_a_device(rank):
+    chosen = []
+    torch.cuda.is_available, torch.cuda.set_device = lambda: True, chosen.append
+    for count in (8, 1):
+        torch.cuda.device_count = lambda count=count: count
+        smp.init({"ddp": True})
+    return chosen
+
+
+def test_init_makes_the_gpu_of_the_local_rank_current():
+    found = run_ranks(_choosing_a_device, 4, env=lambda rank: {"SM_CURRENT_HOST": f"algo-{rank // 2}"})
+    assert found == [[0, 0], [1, 0], [0, 0], [1, 0]]
+
+
+def test_this_torch_takes_the_backend_for_gpus_to_mean_gloo_and_nccl(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
+    config = dist.distributed_c10d.BackendConfig(dist.Backend(_backend() or "undefined"))
+    assert config.get_device_backend_map() == {"cpu": "gloo", "cuda": "nccl"}
+
+
 def test_before_init():
+    smp.shutdown()
     assert not smp.is_initialized()
     assert [getattr(smp, f"{axis}_size")() for axis in AXES] == [1] * 5
     for query in (smp.rank, smp.size, smp.local_rank, smp.pp_rank, smp.get_pp_group, smp.barrier):
@@ -168,6 +216,7 @@ import enum, types
 CommGroup = enum.Enum("CommGroup", "WORLD PP_GROUP")
 state = types.SimpleNamespace(cfg=types.SimpleNamespace(prescaled_batch=True))
 started = False
+shutdown = lambda: globals().update(started=False)
 is_initialized = lambda: started
 allgather = lambda obj, group: [obj, group is CommGroup.PP_GROUP]
 _numbers = dict(rank=7, size=8, local_rank=3, pp_rank=1, pp_size=2, tp_rank=1, tp_size=2, rdp_rank=1, rdp_size=2)
@@ -182,7 +231,10 @@ def _with_the_library(rank, folder):
 
     assert library is not smp and Topology.current() == Topology()
     library.started = True
-    return Topology.current(), smp.pp_rank(), smp.allgather("x", group=smp.PP_GROUP)
+    found = Topology.current(), smp.pp_rank(), smp.allgather("x", group=smp.PP_GROUP)
+    smp.shutdown()
+    assert not library.started
+    return found
 
 
 def test_the_real_library_is_left_alone_and_used(tmp_path):

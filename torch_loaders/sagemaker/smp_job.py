@@ -5,16 +5,18 @@ from __future__ import annotations
 import enum
 import os
 import warnings
+import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ..core.errors import check_int
+from ..core.errors import check_int, is_at_least
 from ..distributed import launcher, messages
 from .smp_config import groups_of_ranks
 
 _DEFAULT_PORT = 29760
+_joined_here: weakref.WeakSet[Any] = weakref.WeakSet()  # the worlds that are ours to end, and not the script's
 
 
 class CommGroup(enum.Enum):
@@ -51,9 +53,12 @@ class Job:
             warnings.warn("SageMaker's library needs ddp=True for tensor or data parallelism", stacklevel=3)
         if not joined:
             _join(launch, config.ddp_port)
+            _joined_here.add(dist.group.WORLD)
         self.world = dist.group.WORLD
         hosts = messages.allgather(launcher.host_name())
         self.local_rank, self.local_size = hosts[: self.rank].count(hosts[self.rank]), hosts.count(hosts[self.rank])
+        if torch.cuda.is_available():  # a launcher may show each rank only its own GPU
+            torch.cuda.set_device(self.local_rank % torch.cuda.device_count())
         self.members: dict[CommGroup, list[int]] = {}
         self.process_groups: dict[CommGroup, Any] = {}
         made: dict[tuple[int, ...], Any] = {tuple(range(launch.world_size)): self.world}
@@ -67,6 +72,15 @@ class Job:
     @property
     def alive(self) -> bool:
         return dist.is_initialized() and dist.group.WORLD is self.world
+
+    def end(self) -> None:
+        """Destroy the process groups that `init` made. It waits for no other rank."""
+        if self.world in _joined_here:
+            dist.destroy_process_group()
+            return
+        for group in dict.fromkeys(self.process_groups.values()):
+            if group is not self.world:
+                dist.destroy_process_group(group)
 
     def group(self, group: CommGroup) -> list[int]:
         if not isinstance(group, CommGroup):
@@ -107,8 +121,14 @@ class Job:
         return [value if rank == self.rank else messages.receive(rank) for rank in self.group(group)]
 
 
+def _backend() -> str | None:
+    if not (torch.cuda.is_available() and dist.is_nccl_available()):
+        return "gloo"
+    return "cpu:gloo,cuda:nccl" if is_at_least("torch", "2.1") else None  # torch 2.0 has only this name for the pair
+
+
 def _join(launch: launcher.Launch, port: int | None) -> None:
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+    backend = _backend()
     if launch.world_size == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         return
