@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 import warnings
-import weakref
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import cloudpickle
@@ -65,6 +64,7 @@ from .transforms.tokens.labels import DecoderInputs
 from .transforms.tokens.pad import Pad
 from .transforms.tokens.padding_free import padding_free, with_labels
 from .workers.info import current_worker, topology_for_workers
+from .workers.open_passes import OpenPasses
 from .workers.parallel_map import parallel_map
 from .workers.prefetch import prefetch
 
@@ -94,7 +94,7 @@ class Pipe(IterableDataset[Any]):
         self._cursor = cursor or Cursor()
         self._parent_topology = topology
         self._warned_unsharded = self._has_listed = False
-        self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+        self._passes = OpenPasses()
 
     # Transforms of rows
 
@@ -689,8 +689,7 @@ class Pipe(IterableDataset[Any]):
 
     def close(self) -> None:
         """End this pipe's passes, with their threads and workers, and no other pipe's. It can be iterated again."""
-        for iterator in list(self._passes):
-            iterator.close()
+        self._passes.close()
         self._feed.close()
 
     def __enter__(self) -> Self:
