@@ -36,8 +36,7 @@ def options_for(endpoint):
     return {
         "key": KEY,
         "secret": SECRET,
-        "endpoint_url": endpoint,
-        "client_kwargs": {"region_name": "us-east-1"},
+        "client_kwargs": {"endpoint_url": endpoint, "region_name": "us-east-1"},
         # Without botocore's own retries, faults reach the code under test.
         "config_kwargs": {"retries": {"total_max_attempts": 1}, "proxies": {}},
     }

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader
 
 import torch_loaders as tl
@@ -35,7 +34,9 @@ def batches_of(folder, seed=0):
 
 
 def two_stages(data_size=2):
-    tl.Topology.register(init_device_mesh("cpu", (2, data_size), mesh_dim_names=("pp", "dp")))
+    stage, replica = divmod(dist.get_rank(), data_size)
+    place = {"data_rank": replica, "pipeline_rank": stage, "rank": dist.get_rank()}
+    tl.Topology.register(tl.Topology(**place, data_size=data_size, pipeline_size=2))
     return tl.Topology.current()
 
 
@@ -123,6 +124,8 @@ def _pipeline_2_by_tensor_2_by_data_2(rank, data):
     dist.init_process_group("gloo", f"file://{data.with_name('store')}", rank=rank, world_size=8)
     early = batches_of(data)
     assert len(early) == 2
+    from torch.distributed.device_mesh import init_device_mesh  # which torch 2.0 lacks
+
     tl.Topology.register(init_device_mesh("cpu", (2, 2, 2), mesh_dim_names=("pp", "dp", "tp")))
     found["mesh"] = items(DataLoader(early, batch_size=None, num_workers=1))
     by_global_rank = tl.read_jsonl(data).cache().shard(rank, 8)

@@ -168,6 +168,7 @@ def test_workers_end_when_their_parent_is_killed(tmp_path):
     assert not [path for path in maps if path.startswith("/dev/shm") and os.path.exists(path)]
 
 
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")  # from Python 3.12 on; pytest would keep each
 def test_200_loaders_opened_and_dropped_leak_nothing():
     def open_and_drop(count):
         for number in range(count):
