@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made
+
 from torch_loaders import Topology
 
 
