@@ -352,3 +352,21 @@ def test_fabric_begins_an_epoch_with_each_pass_but_not_with_a_peek():
     ]
     pipe.set_epoch(1)
     assert (read(9), pipe.epoch, read(9)) == (expected[4:8], 1, expected[8:12])
+
+
+@pytest.mark.parametrize("from_hook", [False, True])
+def test_predict_rebuilds_the_loader_with_its_options(from_hook):
+    import lightning
+
+    def loader():
+        return tl.from_iterable(range(5)).loader(batch_size=2, collate_fn=lambda rows: sum(rows))
+
+    class Model(lightning.LightningModule):
+        def predict_step(self, batch):
+            return batch
+
+        def predict_dataloader(self):
+            return loader()
+
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+    assert trainer.predict(Model(), None if from_hook else loader()) == [1, 5, 4]

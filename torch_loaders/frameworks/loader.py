@@ -27,14 +27,15 @@ _REMEDIES = {
     "batch_sampler": "use pipe.batch() or pipe.bucket()",
 }
 _OF_BATCHES = ("batch_size", "drop_last", "collate_fn")
-_WITH_FUNCTIONS = ("_batching", "worker_init_fn")
+_WITH_FUNCTIONS = ("_batching", "worker_init_fn", "options")
 
 
 class Loader(DataLoader[Any]):
     """Yields the items of `dataset`, the pipe, as tensors. Any batching is the pipe's, so `batch_size` is None."""
 
-    def __init__(self, pipe: Any, options: dict[str, Any]) -> None:
-        options = dict(options)
+    def __init__(self, pipe: Any, options: dict[str, Any], **_attributes: Any) -> None:
+        # Lightning's `predict` makes a loader anew from its attributes, of which these two say everything.
+        self.pipe, self.options, options = pipe, dict(options), dict(options)
         for name, remedy in _REMEDIES.items():
             if (value := options.pop(name, None)) is not None and value is not False:
                 raise ValueError(f"loader() takes no {name}=, because the order is the pipe's: {remedy}")
