@@ -112,6 +112,8 @@ class SFTTrainer(_PipesForTrl, _trl.SFTTrainer):
                 pipe = pipe.select(*(name for name in first if name != "completion_mask"))
         elif formatting:
             pipe, masked = pipe.map(lambda row: {"text": formatting(row)}).tokenize(tokenizer), False
+        elif assistant_only and isinstance(first.get("completion"), list):  # it may hold tools' results
+            pipe, masked = pipe.map(functools.partial(_as_conversation, whole)).tokenize_chat(tokenizer), True
         elif "completion" in first or {"instruction", "output"} <= first.keys():
             pipe = pipe.tokenize_completion(tokenizer) if "completion" in first else pipe.tokenize_alpaca(tokenizer)
             pipe, masked = pipe.select(TOKENS) if whole and not assistant_only else pipe, True
@@ -180,6 +182,12 @@ def _same_kind_of_row(row: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
     if any(name in row for name in _CONVERSATIONS) or getattr(given.get("args"), "assistant_only_loss", False):
         return dict.fromkeys(kinds or ["messages"], conversation)
     return kinds or {TOKENS: [0]}
+
+
+def _as_conversation(train_on_prompt: bool, row: Mapping[str, Any]) -> dict[str, Any]:
+    prompt = [{"role": "user", "content": row["prompt"]}] if isinstance(row["prompt"], str) else row["prompt"]
+    prompt = [message if train_on_prompt else {**message, "weight": 0} for message in prompt]
+    return {**row, "messages": [*prompt, *row["completion"]]}
 
 
 def _truncated(pipe: Pipe, args: Any) -> Pipe:

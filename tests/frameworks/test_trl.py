@@ -31,6 +31,10 @@ SFT_ROWS = {
     "messages": lambda n: {"messages": [turn("user", question(n)), turn("assistant", answer(n).strip())] * (1 + n % 2)},
     "completion": lambda n: {"prompt": question(n), "completion": answer(n)},
     "turns": lambda n: {"prompt": [turn("user", question(n))], "completion": [turn("assistant", answer(n).strip())]},
+    "long turns": lambda n: {
+        "prompt": [turn("user", question(n)), turn("assistant", "No."), turn("user", "Yes.")],
+        "completion": [turn("assistant", "What?"), turn("user", question(n)), turn("assistant", answer(n).strip())],
+    },
     "tokens": lambda n: {"input_ids": list(range(100, 104 + n)), "assistant_masks": [0, 0] + [1] * (2 + n)},
 }
 DPO_ROWS = {
@@ -123,6 +127,9 @@ def no_collections(monkeypatch):
         ("SFT", "completion", {"packing": True, "max_length": 16, "packing_strategy": "bfd_split"}),
         ("SFT", "turns", {"packing": True, "max_length": 512}),
         ("SFT", "messages", {"assistant_only_loss": True}),
+        ("SFT", "long turns", {}),
+        ("SFT", "long turns", {"assistant_only_loss": True}),
+        ("SFT", "long turns", {"assistant_only_loss": True, "completion_only_loss": False}),
         ("SFT", "tokens", {"max_length": 9}),
         ("DPO", "text", {}),
         ("DPO", "text", {"max_length": 12, "truncation_mode": "keep_end"}),
