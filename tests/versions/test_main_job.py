@@ -72,3 +72,10 @@ def test_a_workers_traceback_and_the_row_are_printed(tmp_path):
         list(pipe.loader(num_workers=1))
     printed = "".join(traceback.format_exception(caught.value))
     assert "in broken_in_a_worker" in printed and "a.jsonl, line 1" in printed
+
+
+def test_berts_objective():
+    pytest.importorskip("transformers")
+    bert = "google-bert/bert-base-uncased"
+    text = tl.from_iterable([{"text": "the world"}]).tokenize(bert, add_special_tokens=False)
+    assert text.with_special_tokens(bert).mask_tokens(bert, rate=1)[0]["labels"].tolist() == [-100, 1996, 2088, -100]

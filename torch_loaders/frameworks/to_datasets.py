@@ -16,7 +16,7 @@ import xxhash
 
 from ..core.column import MISSING, Column, is_tensor, to_values
 from ..core.columns import ITEM
-from ..core.errors import DataError, import_extra
+from ..core.errors import DataError, import_extra, require_version
 from ..core.indexed import Indexed
 from ..core.mapped import as_stream
 from ..core.node import Node
@@ -38,6 +38,7 @@ def to_huggingface(node: Node, epoch: int, streaming: bool, pipe: Any) -> Any:
             "call to_huggingface() before shard(), batch() and bucket()"
         )
     if streaming or node.traits.endless or not isinstance(node, Indexed):
+        require_version("datasets", "5.0", "to_huggingface() of a stream")
         return datasets.IterableDataset(_PipeRows(pipe, epoch))
     if node.traits.random_stages:
         warnings.warn(

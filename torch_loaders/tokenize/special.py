@@ -33,7 +33,8 @@ class Special(NamedTuple):
         if is_transformers(tokenizer):
             with process.own_call:
                 ids, mask_id = tokenizer.get_vocab(), tokenizer.mask_token_id
-                flagged = [id for id, token in tokenizer.added_tokens_decoder.items() if token.special]
+                added = getattr(tokenizer, "added_tokens_decoder", {})  # from transformers 4.34 on
+                flagged = [id for id, token in added.items() if token.special]
                 special = [*tokenizer.all_special_ids, *flagged]
         elif definition.json is not None:  # a tokenizer.json does not say which token is the mask
             spec = orjson.loads(definition.json)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...core.column import MISSING, to_values
 from ...core.columns import Columns
-from ...core.errors import MissingColumn, RowError
+from ...core.errors import MissingColumn, RowError, import_extra
 from ...core.node import Node, lazy
 from ...core.ragged import Array, Ragged, offsets_of
 from ...core.role import TOKENS, Role
@@ -107,6 +107,7 @@ class MaskStage(TokenizerStage):
         return self.chat_template is not None or bool(getattr(self.tokenizer.object(), "chat_template", None))
 
     def _template_text(self, tools: list[Any] | None) -> str:
+        import_extra("transformers", "huggingface", "4.52", self.method)
         tokenizer = self.tokenizer.object()
         if not hasattr(tokenizer, "apply_chat_template"):
             raise TypeError(f"{self.method} needs a transformers tokenizer, which {self.tokenizer.name} is not")
