@@ -152,3 +152,16 @@ def test_bad_json_is_named_after_the_good_rows_or_skipped(tmp_path):
     found = read_with_resumes(skipping, SourceFile.local(str(path)))
     assert found == [(int(text) + 1, {"x": int(text)}) for text in texts if text != "{"]
     assert skipping.counts == {"skipped_rows": 3}
+
+
+@pytest.mark.parametrize("first", [None, []])
+def test_a_read_in_which_no_list_holds_json(first, tmp_path):
+    import datasets
+
+    features = datasets.Features({"tools": datasets.List({"name": datasets.Value("string"), "of": datasets.Json()})})
+    rows = [{"tools": first}, {"tools": [{"name": "a", "of": {"b": "c"}}]}]
+    dataset = datasets.Dataset.from_list(rows, features)
+    dataset.to_parquet(tmp_path / "a.parquet", batch_size=1)
+    for pipe in (tl.read_parquet(tmp_path / "a.parquet"), tl.from_huggingface(dataset)):
+        found = [next(iter(pipe.skip(number).take(1))) for number in range(2)]
+        assert (found[0]["tools"] if first is None else list(found[0]["tools"]), found[1]) == (first, rows[1])

@@ -77,7 +77,11 @@ def _as_lists(array: Any) -> Any:
 
 def _children(array: Any) -> list[Any]:
     """A struct's fields, a map's keys and values, or a list's items."""
-    flat = _as_lists(array).flatten()
+    lists = _as_lists(array)
+    if pa.types.is_struct(array.type) or len(lists) > lists.null_count:
+        flat = lists.flatten()
+    else:  # Arrow cannot make an empty array of an extension type, such as JSON
+        flat = lists.values.slice(0, 0)
     return flat if pa.types.is_struct(array.type) else flat.flatten() if pa.types.is_map(array.type) else [flat]
 
 
