@@ -106,6 +106,8 @@ class SFTTrainer(_PipesForTrl, _trl.SFTTrainer):
     def _labelled(self, pipe: Pipe, first: Mapping[str, Any], args: Any, formatting: Any) -> Pipe:
         tokenizer, field = self._tokenizer, args.dataset_text_field
         assistant_only, whole = self._assistant_only or args.assistant_only_loss, args.completion_only_loss is False
+        is_alpaca, answers_only = {"instruction", "output"} <= first.keys(), assistant_only or args.completion_only_loss
+        column = next((name for name in _CONVERSATIONS if name in first), None)
         if TOKENS in first:
             masked = "labels" in first or any(name in first for name in LOSS_MASKS)
             if whole and "completion_mask" in first:
@@ -114,10 +116,10 @@ class SFTTrainer(_PipesForTrl, _trl.SFTTrainer):
             pipe, masked = pipe.map(lambda row: {"text": formatting(row)}).tokenize(tokenizer), False
         elif assistant_only and isinstance(first.get("completion"), list):  # it may hold tools' results
             pipe, masked = pipe.map(functools.partial(_as_conversation, whole)).tokenize_chat(tokenizer), True
-        elif "completion" in first or {"instruction", "output"} <= first.keys():
+        elif "completion" in first or (is_alpaca and not column and (field not in first or answers_only)):
             pipe = pipe.tokenize_completion(tokenizer) if "completion" in first else pipe.tokenize_alpaca(tokenizer)
             pipe, masked = pipe.select(TOKENS) if whole and not assistant_only else pipe, True
-        elif column := next((name for name in _CONVERSATIONS if name in first), None):
+        elif column:
             train_on = "assistant" if assistant_only else "all"
             pipe, masked = pipe.tokenize_chat(tokenizer, column, train_on=train_on), True
         elif field in first:

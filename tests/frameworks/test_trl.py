@@ -35,6 +35,8 @@ SFT_ROWS = {
         "prompt": [turn("user", question(n)), turn("assistant", "No."), turn("user", "Yes.")],
         "completion": [turn("assistant", "What?"), turn("user", question(n)), turn("assistant", answer(n).strip())],
     },
+    "text beside Alpaca's": lambda n: {"instruction": "What?", "output": "No.", "text": question(n) + answer(n)},
+    "messages beside Alpaca's": lambda n: SFT_ROWS["messages"](n) | {"instruction": "What?", "output": "No."},
     "tokens": lambda n: {"input_ids": list(range(100, 104 + n)), "assistant_masks": [0, 0] + [1] * (2 + n)},
 }
 DPO_ROWS = {
@@ -130,6 +132,8 @@ def no_collections(monkeypatch):
         ("SFT", "long turns", {}),
         ("SFT", "long turns", {"assistant_only_loss": True}),
         ("SFT", "long turns", {"assistant_only_loss": True, "completion_only_loss": False}),
+        ("SFT", "text beside Alpaca's", {}),
+        ("SFT", "messages beside Alpaca's", {}),
         ("SFT", "tokens", {"max_length": 9}),
         ("DPO", "text", {}),
         ("DPO", "text", {"max_length": 12, "truncation_mode": "keep_end"}),
@@ -156,6 +160,13 @@ def test_a_pipe_may_come_prepared_as_far_as_you_like(tmp_path):
         assert first_loss(tl.trl, "SFT", pipe, tmp_path, dataset_kwargs={"skip_prepare_dataset": True}) == expected
     trainer = make(tl.trl, "SFT", tokens, tmp_path, eval_dataset=in_a_file(rows, tmp_path), packing=True)
     assert trainer.evaluate()["eval_loss"] == expected and trainer.evaluate(packed)["eval_loss"] == expected
+
+
+@pytest.mark.parametrize(("text", "arguments"), [({}, {}), ({"text": "No."}, {"completion_only_loss": True})])
+def test_alpaca_rows_train_their_output(text, arguments, tmp_path):
+    rows = tl.from_iterable([{"instruction": question(1), "output": "It is 2.", **text}])
+    (batch,) = make(tl.trl, "SFT", rows, tmp_path, **arguments).get_train_dataloader()
+    assert small_tokenizer().decode(batch["labels"][batch["labels"] != -100]) == "It is 2.<|im_end|>\n"
 
 
 def test_pairs_may_come_tokenized(tmp_path):
