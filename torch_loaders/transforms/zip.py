@@ -14,7 +14,10 @@ from ..core.ragged import Array
 from ..core.stream import Chunk, Context, Stream, keep_lane
 from .rules import checked_inputs
 
-_REMEDY = "cut the longer ones with take(n), or repeat() the shorter ones"
+_REMEDY = (
+    "if they are files that pair up line by line, pass keep_blank=True to read_text(); "
+    "otherwise cut the longer ones with take(n), or repeat() the shorter ones"
+)
 
 
 def zip_nodes(nodes: Sequence[Node]) -> Node:

@@ -202,3 +202,18 @@ def test_alpaca_rows_without_a_template_get_alpacas_prompt():
 def test_a_bad_row_is_named(kind, row, cause):
     with pytest.raises(RowError, match=cause):
         ours(stage_of(kind), [row])
+
+
+@pytest.mark.parametrize(
+    ("row", "counted"),
+    [
+        ({"chosen": "Good", "rejected": "Bad"}, True),
+        ({"question": "Why?", "chosen": "I think so", "rejected": "I think not"}, True),
+        ({"prompt": None, "chosen": "I think so", "rejected": "I think not"}, True),
+        ({"question": "Why?", "chosen": "Why? So", "rejected": "Why? Not so"}, False),
+        ({"prompt": "Why?", "chosen": "Good", "rejected": "Bad"}, False),
+    ],
+)
+def test_a_pair_without_its_question_is_counted(row, counted):
+    pipe = tl.from_iterable([row]).tokenize_preference(GPT2)
+    assert len(list(pipe)) == 1 and pipe.counts == ({"rows_without_prompt": 1} if counted else {})

@@ -214,6 +214,13 @@ def test_errors_name_file_and_line(tmp_path):
         ("rows_with_unrendered_tools", {}, {"messages": chat("a", "b"), "tools": [tool("tide")]}),
         ("rows_with_unrendered_calls", {}, {"messages": [*CALLING, *chat("a", "b")]}),
         ("rows_with_unrendered_reasoning", {}, {"messages": [user("a"), assistant("b", thinking="hm")]}),
+        ("rows_with_unknown_roles", {}, {"messages": [{"role": "agent", "content": "c"}, *chat("a", "b")]}),
+        ("rows_with_unused_system_column", {}, {"messages": chat("a", "b"), "system": "Be brief."}),
+        (
+            "rows_with_unrendered_call_text",
+            {"chat_template": trl_template("gptoss")},
+            {"messages": [user("a"), assistant("Wait", tool_calls=[call("tide", {})]), *chat("b", first="assistant")]},
+        ),
         ("rows_without_tools_column", {"tools": "tolls"}, {"messages": chat("a", "b")}),
         (
             "rows_with_unrendered_system",

@@ -19,7 +19,7 @@ from ...core.ragged import Array, Ragged, spread
 from ..encoders import BatchEncoder, ReferenceEncoder, RowForm, make_encoder
 from .marks import Marked
 from .spelling import Conversation, holds_messages, plain, read_conversation
-from .stage import MaskStage, Row, Sequences, check_roles, required
+from .stage import MaskStage, Row, Sequences, check_roles, required, unused_system
 from .template import Span
 from .transcript import Transcriber
 from .turns import Turns
@@ -42,6 +42,10 @@ class _PromptStage(MaskStage):
     def _example(self, row: Row) -> _Example:
         raise NotImplementedError
 
+    def _checked(self, row: Row) -> _Example:
+        example = self._example(row)
+        return example._replace(omissions=example.omissions + unused_system(row, example.prompt))
+
     @lazy
     def text_encoder(self) -> BatchEncoder | ReferenceEncoder:
         return make_encoder(self.tokenizer, RowForm(1, None, None), reference=False)
@@ -54,7 +58,7 @@ class _PromptStage(MaskStage):
         _ = self.text_encoder, self._eos
 
     def __call__(self, columns: Columns, keys: Array | None) -> Columns:
-        examples = self._each_row(columns, self.names, self._example)
+        examples = self._each_row(columns, self.names, self._checked)
         prompts = self._ids(examples, [example.prompt for example in examples])
         sides = range(len(self.prefixes))
         wholes = [self._ids(examples, [example.wholes[side] for example in examples]) for side in sides]
@@ -208,12 +212,15 @@ def _alpaca_prompt(system: str, history: list[list[str]], instruction: str, cont
     return "\n\n".join(blocks)
 
 
+_QUESTIONS = ("question", "instruction", "query", "input")
+
+
 class TokenizePreference(_PromptStage):
     method = "tokenize_preference"
     prefixes = ("chosen_", "rejected_")
 
     def __init__(self, tokenizer: Any, prompt: str, chosen: str, rejected: str, *shared: Any) -> None:
-        self.names = (*_check_names(prompt=prompt, chosen=chosen, rejected=rejected), "conversations")
+        self.names = (*_check_names(prompt=prompt, chosen=chosen, rejected=rejected), "conversations", *_QUESTIONS)
         super().__init__(tokenizer, prompt, *shared)
 
     def _example(self, row: Row) -> _Example:
@@ -229,7 +236,11 @@ class TokenizePreference(_PromptStage):
             if name in given:
                 return self._of_texts(row[name], [chosen, rejected])
             count = _common_start(chosen, rejected)
-            return self._of_texts(chosen[:count], [chosen[count:], rejected[count:]])
+            example = self._of_texts(chosen[:count], [chosen[count:], rejected[count:]])
+            questions = [row[other].strip() for other in _QUESTIONS if isinstance(row.get(other), str)]
+            is_elsewhere = any(question not in chosen for question in questions)
+            lacks_prompt = is_elsewhere or self.names[0] in row or not example.prompt.strip()
+            return example._replace(omissions=("rows_without_prompt",) * lacks_prompt)
         answers = [self._messages(row, side, "assistant") for side in sides]
         if name in given:
             prompt = self._messages(row, name, "user")

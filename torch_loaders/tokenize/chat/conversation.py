@@ -9,7 +9,7 @@ from ...core.columns import Columns
 from ...core.errors import check_choice
 from ...core.ragged import Array
 from .spelling import read_conversation
-from .stage import MaskStage, Row, Sequences, check_roles, required
+from .stage import MaskStage, Row, Sequences, check_roles, required, unused_system
 from .transcript import Transcript
 
 
@@ -42,11 +42,15 @@ class TokenizeChat(MaskStage):
 
     def __call__(self, columns: Columns, keys: Array | None) -> Columns:
         self.prepare()
-        rows = self._each_row(columns, [self.column, "conversations"], self._transcript)
+        rows = self._each_row(columns, [self.column, "conversations"], self._checked)
         sequences = Sequences(*self.encoder.masked([row.text for row in rows], [row.spans for row in rows]))
         cuts_left = self.tokenizer.definition().truncates_left
         omissions = [row.omissions for row in rows]
         return self._finished(columns, [sequences], omissions, cuts_left, not self.add_generation_prompt)
+
+    def _checked(self, row: Row) -> Transcript:
+        text, spans, omissions = self._transcript(row)
+        return Transcript(text, spans, omissions + unused_system(row, text))
 
     def _transcript(self, row: Row) -> Transcript:
         name = self.column

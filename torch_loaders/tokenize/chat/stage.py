@@ -37,6 +37,10 @@ _WARNINGS = {
     "doubled_bos": "a row holds the BOS token twice in a row: its text has one, and gets another",
     "doubled_eos": "a row holds the EOS token twice in a row: its text has one, and gets another",
     "rows_with_unmarked_answers": "the template's {% generation %} markers leave text of an answer without loss",
+    "rows_with_unknown_roles": "a message has an unknown role, so it is not taken for an answer: rename it in a map()",
+    "rows_with_unused_system_column": "the text of a row's `system` column is left out: put it among the messages",
+    "rows_without_prompt": "a pair is trained without its question: pass prompt=, the column that holds it",
+    "rows_with_unrendered_call_text": "the chat template leaves out the text beside a tool call",
     "rows_without_tools_column": "a row lacks the column that tools= names",
     "rows_with_unrendered_tools": "the chat template leaves out a row's tools: pass a chat_template that renders them",
     "rows_with_unrendered_calls": "the chat template leaves out a tool call: pass a chat_template that renders it",
@@ -214,6 +218,12 @@ def required(row: Row, name: str) -> Any:
     if name not in row:
         raise _Absent(name)
     return row[name]
+
+
+def unused_system(row: Row, text: str) -> tuple[str, ...]:
+    """The kind of count, if the row has a `system` column whose text is not in `text`."""
+    system = row.get("system")
+    return ("rows_with_unused_system_column",) * (isinstance(system, str) and system.strip() not in text)
 
 
 def check_roles(conversation: Conversation) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ...core.errors import RowError
 from ...core.node import lazy
 from .marks import CONTROL, Marked, Piece, rewritten
-from .spelling import REASONING, Conversation, Message
+from .spelling import REASONING, ROLES, Conversation, Message
 from .template import Span, Template
 from .turns import Framing, Turns
 
@@ -157,12 +157,15 @@ def _omissions(marked: Marked) -> Iterator[str]:
                 yield "rows_with_unrendered_reasoning"
         elif role == "system" and answers and _is_shown(marked, index, answers[-1], True):
             yield "rows_with_unrendered_system"  # Mistral's puts it into a question only while that is the last message
-        elif not ("tool_calls" in messages[number] and _is_shown(marked, index, number + 1, False)):
-            # gpt-oss takes the text beside a call for reasoning, and so drops it later.
+        elif "tool_calls" in messages[number] and _is_shown(marked, index, number + 1, False):
+            yield "rows_with_unrendered_call_text"  # gpt-oss takes it for reasoning, and so drops it later
+        else:
             raise RowError(
                 f"the chat template lost or changed the text of message {number}, of role {role!r}: {text!r:.60}. "
                 "Pass a chat_template that renders such messages, or rewrite them in a map()"
             )
+    if any(message["role"] not in ROLES for message in messages):
+        yield "rows_with_unknown_roles"
     if marked.tools and not _shows_tools(marked):
         yield "rows_with_unrendered_tools"
 
