@@ -20,6 +20,7 @@ from .core.columns import Columns
 from .core.errors import StateError, import_extra
 from .core.indexed import Indexed
 from .core.role import LOSS_MASKS
+from .core.state.progress import read_state
 from .extend import node_of
 from .frameworks.loader import Loader
 from .frameworks.model_inputs import Collating, ModelInputs
@@ -80,7 +81,7 @@ class TrainerMixin:
         for_language = type(collator) is _transformers.DataCollatorForLanguageModeling
         withheld += ["labels"] * (for_language or type(collator) is _transformers.DataCollatorWithPadding)
         removing = self._get_collator_with_removed_columns(collator, description=description)
-        return Collating(removing, inputs, withheld, copies_tokens=for_language and not collator.mlm)
+        return Collating(removing, inputs, withheld, is_stock, copies_tokens=for_language and not collator.mlm)
 
     def _model_inputs(self: Any, pipe: Pipe, training: bool) -> ModelInputs:
         self._set_signature_columns_if_needed()
@@ -141,10 +142,30 @@ class TrainerMixin:
             path = self._state_path(output_dir, self.args.process_index)
             path.write_text(json.dumps(self._pipe_loader.state_dict()))
 
-    def _load_optimizer_and_scheduler(self: Any, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
+    def _init_training_state(
+        self: Any, max_steps: int, per_epoch: int, epochs: int, checkpoint: Any, trial: Any
+    ) -> Any:
+        """The epoch to go on with, and its batches that are done. Trainer works them out from its count of steps."""
+        place = super()._init_training_state(max_steps, per_epoch, epochs, checkpoint, trial)  # type: ignore[misc]
         if checkpoint is None or self._pipe_loader is None or self.args.ignore_data_skip:
-            return
+            return place
+        self._load_pipe_state(checkpoint)
+        node = node_of(self._pipe_loader.dataset)
+        if not isinstance(node, Indexed) or node.traits.endless:
+            return place
+        start, size = read_state(node, self._pipe_loader.state_dict()), len(self._pipe_loader)
+        epoch, done = divmod((start.epoch + 1) * size - node.resumed(start.position, start.epoch).length, size)
+        steps_of_data = (epochs - epoch) * per_epoch - done // self.args.gradient_accumulation_steps
+        steps_left = max_steps - self.state.global_step
+        short_by = steps_left - steps_of_data if self.args.max_steps > 0 else steps_of_data - steps_left
+        if short_by > epoch + 1:  # on other ranks, an epoch may have a step more or less
+            raise StateError(
+                f"{checkpoint} was saved with another global batch size, so Trainer would end this run {short_by} "
+                "steps early: keep batch size times ranks times gradient_accumulation_steps as it was"
+            )
+        return epoch, done
+
+    def _load_pipe_state(self: Any, checkpoint: str) -> None:
         # A job that has grown finds no file for its new ranks; an indexed pipe's state is the same on all.
         paths = [self._state_path(checkpoint, rank) for rank in (self.args.process_index, 0)]
         path = next((path for path in paths if path.exists()), None)

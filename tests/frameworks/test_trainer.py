@@ -218,3 +218,27 @@ def test_a_loss_mask_reaches_the_model_through_the_labels(collated, tmp_path):
     trainer = make_trainer(tl.huggingface.Trainer, pipe, tmp_path, **options)
     for loader in (trainer.get_train_dataloader(), trainer.get_eval_dataloader(pipe)):
         assert next(iter(loader))["labels"].tolist() == [[-100, 6, 7]] * BATCH
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "step", "refused"),
+    [
+        ({}, {"gradient_accumulation_steps": 2}, 6, True),
+        ({"gradient_accumulation_steps": 2}, {}, 5, False),
+        ({}, {"gradient_accumulation_steps": 2, "max_steps": 11}, 6, False),
+        ({"gradient_accumulation_steps": 2}, {"max_steps": 16}, 5, True),
+    ],
+)
+def test_another_global_batch_size_goes_on_with_the_next_row_or_is_refused(before, after, step, refused, tmp_path):
+    import torch_loaders as tl
+
+    whole = make_trainer(tl.huggingface.Trainer, rows().shuffle(0), tmp_path / "whole", **before)
+    whole.train()
+    resumed = make_trainer(tl.huggingface.Trainer, rows().shuffle(0), tmp_path / "resumed", **after)
+    checkpoint = str(tmp_path / "whole" / f"checkpoint-{step}")
+    if refused:
+        with pytest.raises(tl.StateError, match="another global batch size"):
+            resumed.train(checkpoint)
+    else:
+        resumed.train(checkpoint)
+        assert resumed.model.seen == whole.model.seen[step * BATCH * before.get("gradient_accumulation_steps", 1) :]
