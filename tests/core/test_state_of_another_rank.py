@@ -103,3 +103,11 @@ def test_steps_of_two_sizes_are_not_replayed_as_one(files):
     for changed in (state, after(loaded(build(0, 4), state), 2)):
         with pytest.raises(tl.StateError, match="each rank's own state"):
             loaded(build(1, 4), changed)
+
+
+def test_uneven_ranks_are_warned_that_they_take_another_ranks_epoch(files):
+    first, second = (files.shard(rank, 2, by="file", tail="uneven") for rank in range(2))
+    first.set_epoch(1)
+    with pytest.warns(UserWarning, match="wait for each other at each epoch's end"):
+        second.load_state_dict(first.state_dict())
+    assert second.epoch == 1

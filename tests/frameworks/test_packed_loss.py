@@ -63,6 +63,15 @@ def test_rows_of_unequal_length_keep_their_labels(route, tmp_path):
     assert run.train().training_loss == pytest.approx(loss_alone(documents()), rel=1e-5)
 
 
+@pytest.mark.parametrize("side", [None, "left", "right"])
+@pytest.mark.parametrize("positions", [True, False])
+def test_a_flattening_collator_keeps_documents_and_padding_apart(side, positions, tmp_path):
+    rows = tl.from_iterable(documents(masked=False))
+    collator = transformers.DataCollatorWithFlattening(return_position_ids=positions)
+    run = trainer(tmp_path, rows.pad(10, side=side) if side else rows, llama(), data_collator=collator)
+    assert run.train().training_loss == pytest.approx(loss_alone(documents(masked=False)), rel=1e-5)
+
+
 def test_padding_on_the_left_carries_no_loss(tmp_path):
     run = trainer(tmp_path, tl.from_iterable(documents()).with_labels().pad(12, side="left"), llama())
     assert run.train().training_loss == pytest.approx(loss_alone(documents()), rel=1e-5)

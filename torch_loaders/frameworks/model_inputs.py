@@ -68,6 +68,7 @@ class Collating:
     collator: Callable[[list[Any]], Any]
     inputs: ModelInputs
     withheld: Collection[str] = ()  # per-token columns that it cannot pad
+    is_stock: bool = False
     copies_tokens: bool = False  # into `labels`, whatever labels the rows have
 
     def __call__(self, rows: list[Any]) -> Any:
@@ -80,7 +81,11 @@ class Collating:
             carried += [name for name in ("position_ids", "segment_ids") if any(name in row for row in rows)]
         withheld = set(self.withheld).intersection(carried)
         batch = self.collator([{name: row[name] for name in row if name not in withheld} for row in rows])
-        if not carried or not isinstance(batch, Mapping):
+        if not isinstance(batch, Mapping) or not all(is_sequence(row.get(TOKENS)) for row in rows):
+            return batch
+        if self.is_stock and "position_ids" not in carried and _is_joined_badly(batch, rows):
+            carried.append("position_ids")
+        if not carried:
             return batch
         flat = {name: np.concatenate([_values(row, name) for row in rows]) for name in (TOKENS, *carried)}
         places = _places(batch.get(TOKENS), flat[TOKENS], np.array([len(row[TOKENS]) for row in rows]))
@@ -110,6 +115,14 @@ class Collating:
                 return _not_from_padding(batch | {"labels": np.where(_spread(~trained, places, 0), IGNORED, labels)})
         _warn_of_masks([name for name in LOSS_MASKS if name in flat and "labels" not in flat and name not in batch])
         return batch
+
+
+def _is_joined_badly(batch: Mapping[str, Any], rows: list[Any]) -> bool:
+    """Whether a collator has laid the rows end to end with their padding, or with nothing to keep them apart."""
+    if getattr(batch.get(TOKENS), "shape", None) != (1, sum(len(row[TOKENS]) for row in rows)):
+        return False
+    is_padded = any(_beside(row, "attention_mask") and not row["attention_mask"].all() for row in rows)
+    return "attention_mask" not in batch and (is_padded or (len(rows) > 1 and "position_ids" not in batch))
 
 
 def masks_in_labels(item: Mapping[str, Any]) -> dict[str, Any]:
@@ -169,8 +182,9 @@ def _values(row: Mapping[str, Any], name: str) -> Array:
     """A row that lacks the column is one document, without padding or a mask."""
     if _beside(row, name):
         return np.asarray(row[name])
-    count = len(row[TOKENS])
-    return np.arange(count) if name == "position_ids" else np.ones(count, np.int64)
+    if name == "position_ids":
+        return np.maximum(_values(row, "attention_mask").cumsum() - 1, 0)
+    return np.ones(len(row[TOKENS]), np.int64)
 
 
 def _places(collated: Any, tokens: Array, lengths: Array) -> Array | None:

@@ -8,6 +8,7 @@ from tests.support import plain
 ROWS = [{"input_ids": list(range(10 * n, 10 * n + length))} for n, length in enumerate([3, 1, 5, 2, 4, 4, 1])]
 PIPES = {
     "unequal rows": lambda rows: rows.batch(7),
+    "labelled batches": lambda rows: rows.batch(7).with_labels(),
     "a stream": lambda rows: rows.filter(bool).batch(7),
     "padded batches": lambda rows: rows.batch(7, pad="longest"),
     "padded rows": lambda rows: rows.pad(9).batch(7),

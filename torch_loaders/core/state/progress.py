@@ -6,6 +6,7 @@ import contextlib
 import copy
 import json
 import logging
+import warnings
 from collections.abc import Callable, Generator, Mapping
 from itertools import islice
 from typing import Any
@@ -202,6 +203,12 @@ def _from_another_rank(fresh: Progress, state: Mapping[str, Any]) -> Start:
             "keep the pipe as it was, or save and load each rank's own state"
         )
     epoch, steps = check_int("epoch", state["epoch"]), check_int("steps", counted["count"])
+    if epoch and node.traits.tail == "uneven" and not node.traits.endless:
+        warnings.warn(
+            f'rank {fresh.rank} takes its epoch from rank {counted["rank"]}\'s state. With tail="uneven" that is right '
+            "only if the ranks wait for each other at each epoch's end: otherwise save and load each rank's own state",
+            stacklevel=2,
+        )
     if isinstance(node, Indexed):
         return Start(epoch, node.advance(None, steps, epoch), steps)
     if not position:

@@ -25,9 +25,16 @@ BOUNDARY_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k
 def padding_free(node: Node, columns: Any) -> Node:
     if not node.traits.batched:
         raise ValueError("padding_free() works on batches: put batch(size) before it")
+    return with_stage(_with_unequal_rows(node), PaddingFree(columns))
+
+
+def _with_unequal_rows(node: Node) -> Node:
+    """`node`, whose plain `batch` pads, so that it takes rows of any lengths."""
+    if isinstance(getattr(node, "stage", None), WithLabels):
+        return node.with_children(_with_unequal_rows)
     if node.rows_in_batch and not node.runs_user_code and "padded" not in node.reshapes:
-        node = batched(node.child, node.rows_in_batch, node.drops_short_batch, "longest")  # rows may be unequal
-    return with_stage(node, PaddingFree(columns))
+        return batched(node.child, node.rows_in_batch, node.drops_short_batch, "longest")
+    return node
 
 
 def with_labels(node: Node, columns: Any) -> Node:
