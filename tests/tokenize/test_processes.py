@@ -90,4 +90,4 @@ def test_threads_forks_and_spawned_workers_agree(tmp_path):
             finally:
                 done.set()
     """
-    python(code, tmp_path, TOKENIZERS_PARALLELISM="true", PYTHONWARNINGS="ignore::DeprecationWarning")
+    python(code, tmp_path, TOKENIZERS_PARALLELISM="true", PYTHONWARNINGS="ignore::DeprecationWarning,ignore:tokenize(")

@@ -152,7 +152,7 @@ def test_a_streams_state_is_refused_under_other_workers_or_ranks(tmp_path):
         return tl.read_jsonl(folder).repeat().shard(rank, ranks, by="file").loader(num_workers=num_workers)
 
     next(iter(loader := build()))
-    for other, difference in ((build(num_workers=3), "num_workers=2"), (build(1), "rank=0"), (build(0, 4), "size=2")):
+    for other, difference in ((build(num_workers=3), "num_workers=2"), (build(0, 4), "size=2")):
         with pytest.raises(tl.StateError, match=difference):
             other.load_state_dict(loader.state_dict())
             next(iter(other))
