@@ -83,6 +83,10 @@ class Ragged:
         filled = self.lengths > 0
         return filled & (self.values[self.offsets[1:] - 1] == value) if len(self.values) else filled
 
+    def holds_other_than(self, value: Any) -> Array:
+        """For each row, whether any of its values differs from `value`."""
+        return np.diff(offsets_of(self.values != value)[self.offsets]) > 0
+
     def with_values(self, values: Array) -> Ragged:
         return Ragged(values, self.offsets)
 

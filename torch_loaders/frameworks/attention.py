@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..transforms.tokens.padding_free import bounds_of
+
 
 def cumulative_lengths(batch: Any) -> tuple[Any, int]:
     """`cu_seqlens` and `max_seqlen` for a packed row or batch (or its `segment_ids`) once it is flattened.
@@ -23,6 +25,5 @@ def cumulative_lengths(batch: Any) -> tuple[Any, int]:
         raise TypeError(f"cumulative_lengths() needs a batch, or an array of integer segment ids, not {given!r:.60}")
     starts = np.ones(segments.shape, bool)
     starts[..., 1:] = segments[..., 1:] != segments[..., :-1]
-    bounds = np.append(np.flatnonzero(starts), segments.size).astype(np.int32)
-    longest = int(np.diff(bounds).max(initial=0))
+    bounds, longest = bounds_of(starts)
     return (torch.from_numpy(bounds).to(given.device) if isinstance(given, torch.Tensor) else bounds), longest

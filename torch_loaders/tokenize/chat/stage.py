@@ -13,7 +13,7 @@ from ...core.column import MISSING, to_values
 from ...core.columns import Columns
 from ...core.errors import MissingColumn, RowError, import_extra
 from ...core.node import Node, lazy
-from ...core.ragged import Array, Ragged, offsets_of
+from ...core.ragged import Array, Ragged
 from ...core.role import TOKENS, Role
 from ..definition import digest
 from ..forking import process
@@ -187,7 +187,7 @@ class MaskStage(TokenizerStage):
                     too_long,
                 )
             if expects_loss:
-                flags["rows_without_loss"] = ~_any_in_row(mask.values, mask.offsets)
+                flags["rows_without_loss"] = ~mask.holds_other_than(0)
             found |= {kind: rows | found.get(kind, False) for kind, rows in flags.items()}
             made |= {prefix + TOKENS: ids, f"{prefix}loss_mask": mask}
         if self.tools not in (None, "tools"):
@@ -244,10 +244,6 @@ def _as_json(options: Any) -> str:
         return json.dumps({name: value for name, value in given.items() if value is not None})
     except (AttributeError, TypeError, ValueError) as error:
         raise RowError(f"column 'chat_template_kwargs' must hold the template's variables: {error}") from None
-
-
-def _any_in_row(flags: Array, offsets: Array) -> Array:
-    return np.diff(offsets_of(flags)[offsets]) > 0
 
 
 def _doubles(ids: Ragged, token: int | None) -> Array:

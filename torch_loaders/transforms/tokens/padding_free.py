@@ -51,10 +51,15 @@ def starts_in(positions: Array) -> Array:
     return starts
 
 
+def bounds_of(starts: Array) -> tuple[Array, int]:
+    """Where each document begins once the rows are flattened, then their end; and the longest one's length."""
+    bounds = np.append(np.flatnonzero(starts), starts.size).astype(np.int32)
+    return bounds, int(np.diff(bounds).max(initial=0))
+
+
 def boundary_values(starts: Array) -> dict[str, Any]:
     """The `BOUNDARY_KEYS` of rows in which `starts` marks each document's first token."""
-    bounds = np.append(np.flatnonzero(starts), starts.size).astype(np.int32)
-    longest = int(np.diff(bounds).max(initial=0))
+    bounds, longest = bounds_of(starts)
     documents = starts.cumsum(dtype=np.int32).reshape(starts.shape) - np.int32(1)
     return dict(zip(BOUNDARY_KEYS, (bounds, bounds.copy(), longest, longest, documents), strict=True))
 

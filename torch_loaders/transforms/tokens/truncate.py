@@ -9,7 +9,7 @@ import numpy as np
 from ...core.columns import Columns
 from ...core.counts import Counts
 from ...core.errors import check_choice, check_int
-from ...core.ragged import Array, Ragged
+from ...core.ragged import Array
 from ...core.role import IGNORED, ragged_beside
 from ...core.stage import Stage
 from .groups import GroupStage
@@ -47,7 +47,7 @@ class Truncate(GroupStage):
             cut |= longer
             for kind, off in (("labels", IGNORED), ("loss_mask", 0)):
                 for name in group.named(kind):
-                    emptied |= _any_other(whole[name], off) & ~_any_other(kept[name], off)
+                    emptied |= whole[name].holds_other_than(off) & ~kept[name].holds_other_than(off)
             columns = columns.updated(kept, columns.dtypes)
         remedy = f"max_length={self.length}: raise it, or set it to None"
         self.counts.add("truncated_rows", int(cut.sum()), warning=f"rows are cut at {remedy}")
@@ -59,7 +59,3 @@ class Truncate(GroupStage):
 
     def key(self) -> Any:
         return self.spec(), self.grouping.key()
-
-
-def _any_other(values: Ragged, value: int) -> Array:
-    return np.diff(np.append(0, np.cumsum(values.values != value))[values.offsets]) > 0
