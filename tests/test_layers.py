@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from torch_loaders import extend
+
 PACKAGE = Path(__file__).parent.parent / "torch_loaders"
 LAYERS = [
     ["core"],
@@ -23,7 +25,7 @@ LAYERS = [
     ["pipe"],
     ["api"],
     ["detect", "extend", "testing"],
-    ["recipes", "smp", "huggingface", "lightning"],
+    ["media", "recipes", "smp", "huggingface", "lightning"],
     ["trl"],
     ["cli"],
     ["__init__", "__main__"],
@@ -78,7 +80,16 @@ def imports(file, tree):
 
 def own_imports(file, tree):
     names = (name for _, name in imports(file, tree) if name.split(".")[0] == "torch_loaders")
+    # Pipe's methods for images call upwards, when they are used, into a package that is built on `extend`.
+    names = (name for name in names if file != "pipe.py" or not name.startswith("torch_loaders.media."))
     return [name for name in names if name != "torch_loaders.__version__"]
+
+
+def beyond_extend(file, tree):
+    """What the media package takes from the library that another package could not."""
+    names = own_imports(file, tree) if layer_of(file) == "media" else []
+    public = {f"torch_loaders.extend.{name}" for name in extend.__all__}
+    return [name for name in names if name not in public and not name.startswith("torch_loaders.media.")]
 
 
 def imports_out_of_order(file, tree):
@@ -139,7 +150,7 @@ def unpickling(file, tree):
     found = [
         name
         for name in known.values()
-        if name.split(".")[0] in PICKLERS and layer_of(file) in ("io", "cache", "formats")
+        if name.split(".")[0] in PICKLERS and layer_of(file) in ("io", "cache", "formats", "media")
     ]
     for node in ast.walk(tree):
         if isinstance(node, ast.keyword) and node.arg == "allow_pickle" and ast.unparse(node.value) != "False":
@@ -163,7 +174,7 @@ def test_only_files_that_unpickle_are_excused():
     assert [file for file in MESSENGERS if not unpickling(f"{file}, not excused", sources()[file])] == []
 
 
-@pytest.mark.parametrize("rule", [imports_out_of_order, private_imports, switches_on_steps, unpickling])
+@pytest.mark.parametrize("rule", [imports_out_of_order, beyond_extend, private_imports, switches_on_steps, unpickling])
 def test_the_package_keeps_the_rule(rule):
     assert {file: found for file, tree in sources().items() if (found := rule(file, tree))} == {}
 
@@ -177,6 +188,8 @@ def test_the_package_keeps_the_rule(rule):
         (imports_out_of_order, "sources/a.py", "from torch_loaders import read_csv"),
         (imports_out_of_order, "sources/a.py", "import torch_loaders as tl"),
         (imports_out_of_order, "smp.py", "from .recipes import arrays"),
+        (beyond_extend, "media/a.py", "from ..core.errors import RowError"),
+        (beyond_extend, "media/a.py", "from ..extend import CustomRows"),
         (private_imports, "recipes/a.py", "from ..workers.processes import _stop"),
         (switches_on_steps, "inspection/a.py", "isinstance(node, Cache)"),
         (switches_on_steps, "inspection/a.py", "isinstance(node, Indexed | Mapped)"),

@@ -11,7 +11,7 @@ from types import MappingProxyType
 from typing import Any, BinaryIO
 
 from .core.columns import Columns, Span
-from .core.errors import RowError
+from .core.errors import DataError, RowError, check_choice, check_int, import_extra
 from .core.indexed import Indexed, Link, Route, Routed
 from .core.mapped import as_stream
 from .core.node import Node, Recipe, lazy
@@ -28,10 +28,13 @@ __all__ = [
     "Chunk",
     "Columns",
     "Context",
+    "DataError",
     "Format",
     "Indexed",
     "Link",
     "Node",
+    "PathsLike",
+    "Pipe",
     "Ragged",
     "Role",
     "Route",
@@ -43,6 +46,9 @@ __all__ = [
     "Stream",
     "Transform",
     "as_stream",
+    "check_choice",
+    "check_int",
+    "import_extra",
     "lazy",
     "node_of",
     "node_step",
