@@ -55,7 +55,7 @@ class RemoteFile(SourceFile):
 
     def refreshed(self) -> SourceFile:
         fs, name = filesystem(self.path, self.options)
-        return retrying(self.path, lambda: _from_info(fs, self.path, _info(fs, name), self.options))
+        return retrying(self.path, lambda: from_info(fs, self.path, _info(fs, name), self.options))
 
     def open(self, *, in_order: bool = True) -> BinaryIO:
         return io.BufferedReader(SequentialFile(self.read_range, self.size, at_once=self.at_once))
@@ -166,7 +166,7 @@ def retrying(url: str, action: Callable[[], T], cancelled: Event | None = None) 
         except DataError:
             raise
         except Exception as error:
-            if _is_permanent(error):
+            if is_permanent(error):
                 raise unreadable(url, error) from error
             if attempts >= ATTEMPTS or time.monotonic() > deadline:
                 raise DataError(f"{url}: gave up after {attempts} attempts: {error!r}") from error
@@ -181,7 +181,7 @@ def _status(error: BaseException) -> int | None:
     return status if isinstance(status, int) else None
 
 
-def _is_permanent(error: BaseException) -> bool:
+def is_permanent(error: BaseException) -> bool:
     cause = error.__cause__
     if cause and (type(cause).__module__.startswith("aiohttp") or isinstance(cause, TimeoutError)):
         error = cause  # fsspec's HTTP file system reports every fault as a missing file
@@ -193,18 +193,23 @@ def _is_permanent(error: BaseException) -> bool:
 
 def list_remote(url: str, options: dict[str, Any]) -> list[SourceFile]:
     """The object at `url`, or those under it, or those that it matches, in no order."""
-    fs, name = filesystem(url, options)
+    fs, name = listing_filesystem(url, options)
     caches, _, outer = split_chain(url)
+    root, found = retrying(url, lambda: _list(fs, name))
+    return [
+        from_info(fs, url, info, options)
+        if path == name
+        else from_info(fs, caches + fs.unstrip_protocol(path) + outer, info, options, partition_of(path[len(root) :]))
+        for path, info in found.items()
+    ]
+
+
+def listing_filesystem(url: str, options: dict[str, Any]) -> tuple[Any, str]:
+    fs, name = filesystem(url, options)
     if hasattr(fs, "call_s3") and "session" not in options:
         retrying(url, fs.connect)
         fs.session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_parse_time)
-    root, found = retrying(url, lambda: _list(fs, name))
-    return [
-        _from_info(fs, url, info, options)
-        if path == name
-        else _from_info(fs, caches + fs.unstrip_protocol(path) + outer, info, options, partition_of(path[len(root) :]))
-        for path, info in found.items()
-    ]
+    return fs, name
 
 
 def _parse_time(value: Any) -> datetime:
@@ -215,13 +220,17 @@ def _parse_time(value: Any) -> datetime:
 
 
 def _list(fs: Any, name: str) -> tuple[str, dict[str, Any]]:
-    """The path without its pattern, and what is known of each file."""
     fs.invalidate_cache()
+    return look_up(fs, name)
+
+
+def look_up(fs: Any, name: str) -> tuple[str, dict[str, Any]]:
+    """The path without its pattern, and what is known of each file."""
     is_pattern = glob.has_magic(name.partition("?")[0] if "http" in fs.protocol else name)
     try:
         info = _info(fs, name)
     except FileNotFoundError as error:
-        if not is_pattern or not _is_permanent(error):
+        if not is_pattern or not is_permanent(error):
             raise
     else:
         return name, dict(_walk(fs, name)) if info["type"] == "directory" else {name: info}
@@ -234,10 +243,15 @@ def _list(fs: Any, name: str) -> tuple[str, dict[str, Any]]:
 
 def _walk(fs: Any, root: str, pattern: str = "") -> Iterator[tuple[str, Any]]:
     """The files under `root` that match `pattern`, or that lie in a folder that does."""
+    return within(fs, root, pattern, matching(fs, root, pattern, pattern))
+
+
+def matching(fs: Any, root: str, pattern: str, asked: str) -> dict[str, Any]:
+    """The files and folders under `root` that match `pattern`. Hidden ones may be left out unless `asked` has them."""
     if "**" in pattern or "[!" in pattern or (pattern and glob.has_magic(root)):  # earlier ones match other files
         require_version("fsspec", "2023.12", f"the pattern {pattern!r}")
     if getattr(fs.find, "__func__", None) is fsspec.AbstractFileSystem.find:
-        matches = dict(_matches(fs, root, [(pattern or "**").split("/")], pattern))
+        matches = dict(_matches(fs, root, [(pattern or "**").split("/")], asked))
     elif pattern and not glob.has_magic(root):
         matches = fs.glob(f"{root}/{pattern}" if root else pattern, detail=True)
     elif pattern:  # fsspec has no way to escape a glob
@@ -246,6 +260,11 @@ def _walk(fs: Any, root: str, pattern: str = "") -> Iterator[tuple[str, Any]]:
         matches = {path: info for path, info in below.items() if regex.match(path[len(root) :].lstrip("/"))}
     else:
         matches = fs.find(root, detail=True)
+    return matches
+
+
+def within(fs: Any, root: str, pattern: str, matches: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The files that count among `matches`, and in the folders among them."""
     for path, info in matches.items():
         relative = path[len(root) :].strip("/")
         if relative and not path.endswith("/") and is_data(relative, pattern):
@@ -272,6 +291,13 @@ def _matches(fs: Any, folder: str, wanted: list[list[str]], pattern: str) -> Ite
                 yield from _matches(fs, path, list(filter(None, rests)), pattern)
 
 
+def fits(pattern: str, relative: str) -> bool:
+    wanted = [pattern.split("/")]
+    for name in relative.split("/"):
+        wanted = [rest for parts in wanted if parts for rest in _after(parts, name)]
+    return [] in wanted
+
+
 def _after(parts: list[str], name: str) -> list[list[str]]:
     """What may be left of a pattern once it has matched `name`."""
     if parts[0] == "**":
@@ -284,7 +310,7 @@ def _info(fs: Any, name: str) -> dict[str, Any]:
     return fs.info(name)
 
 
-def _from_info(
+def from_info(
     fs: Any, url: str, info: dict[str, Any], options: dict[str, Any], partition: Partition = ()
 ) -> RemoteFile:
     if info.get("size") is None:
