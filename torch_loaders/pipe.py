@@ -56,7 +56,7 @@ from .tokenize.spans import CorruptSpans
 from .tokenize.stage import Tokenize
 from .transforms import batch, limit, repeat, shard, shuffle
 from .transforms.apply import Apply
-from .transforms.custom import CustomStage, Transform
+from .transforms.custom import Transform
 from .transforms.flat_map import Filter, FlatMap
 from .transforms.map import Convert, Map, MapBatches, RandomMap
 from .transforms.select import Rename, Select
@@ -74,6 +74,7 @@ from .workers.info import current_worker, topology_for_workers
 from .workers.open_passes import OpenPasses
 from .workers.parallel_map import parallel_map
 from .workers.prefetch import prefetch
+from .workers.user_steps import user_transform
 
 Folder = str | os.PathLike[str]
 
@@ -176,14 +177,28 @@ class Pipe(IterableDataset[Any]):
         """
         return self._then(Apply, fn)
 
-    def then(self, step: Transform | Stage | Callable[[Pipe], Pipe]) -> Pipe:
+    def then(
+        self,
+        step: Transform | Stage | Callable[[Pipe], Pipe],
+        *,
+        on_error: str = "raise",
+        max_failed: float = 0.25,
+        workers: int = 0,
+        processes: bool = False,
+    ) -> Pipe:
         """Add a step of your own: an `extend.Transform`, or any function from a pipe to a pipe.
+
+        The options are those of `map`, for a transform. Only its `RowError`s count as bad rows.
 
         >>> list(tl.from_iterable(range(9)).then(lambda pipe: pipe.skip(2).take(2)))
         [2, 3]
         """
-        if isinstance(step, Transform | Stage):
-            return self._staged(CustomStage(step) if isinstance(step, Transform) else step)
+        if isinstance(step, Transform):
+            return self._then(user_transform, step, on_error, max_failed, workers, processes)
+        if on_error != "raise" or workers or processes:
+            raise TypeError("then() takes on_error=, workers= and processes= only with a Transform()")
+        if isinstance(step, Stage):
+            return self._staged(step)
         if isinstance(step, type) or not callable(step) or not isinstance(result := step(self), Pipe):
             raise TypeError(
                 f"then() needs a Transform() or a function from a pipe to a pipe, not {step!r}; for rows use map()"

@@ -29,11 +29,14 @@ class WorkerError(LoaderError, RuntimeError):
 
 
 class RowError(DataError):
-    """A fault in row `index` of a chunk. The node that ran the stage adds where that row came from."""
+    """A fault in row `index` of a chunk. The node that ran the stage adds where that row came from.
 
-    def __init__(self, message: str, index: int = 0) -> None:
+    `finished` may hold the columns made of the rows before it, which then need not be made again.
+    """
+
+    def __init__(self, message: str, index: int = 0, finished: Any = None) -> None:
         super().__init__(message)
-        self.index = index
+        self.index, self.finished = index, finished
 
 
 class MissingColumn(RowError):

@@ -18,7 +18,7 @@ from .errors import DataError, MissingColumn, RowError, StateError, UserFailure,
 from .fillers import fillers_of, without_loss
 from .full_batches import BatchReader, in_batches
 from .indexed import Indexed, Link
-from .node import Node
+from .node import Node, lazy
 from .pace import Pacer
 from .permutation import derive, hash_rows
 from .ragged import Array, Ragged
@@ -29,6 +29,8 @@ from .search import Search
 from .stage import Stage
 from .stream import END, Chunk, Context, Position, Stream, paced
 from .tape import Tape
+
+_ROWS_OF_FEW_COLUMNS = 1024  # at once: one of them may still hold images
 
 
 def with_stage(node: Node, stage: Stage) -> Node:
@@ -75,8 +77,12 @@ class _Staged(Node):
             self.seed = derive(stage.seed, child.traits.random_stages)
             self.traits = self.traits.but(random=True, random_stages=child.traits.random_stages + 1)
 
+    @property
+    def runs_on_rows_of_batches(self) -> bool:
+        return self.child.traits.batched and not self.stage.sees_batches
+
     def run(self, columns: Columns, keys: Array | None) -> Columns:
-        if self.stage.sees_batches or not self.child.traits.batched:
+        if not self.runs_on_rows_of_batches:
             return self._run_stage(columns, keys)
         batches = []
         for index, batch in enumerate(columns.rows()):
@@ -199,10 +205,28 @@ class Mapped(_Staged, Indexed, stored_as="Mapped"):
         return search.within(self.child, rows, epoch)
 
     def take_columns(self, rows: Array, epoch: int, names: Sequence[str]) -> Columns:
-        if (sources := self._sources(names)) is None:
+        if (sources := self._sources(names)) is not None:
+            found = self.child.take_columns(rows, epoch, sources)
+            return found.renamed({name: old for name, old in zip(names, sources, strict=True) if old in found})
+        if (key := tuple(names)) not in self._inputs:
+            self._inputs[key] = None if self.traits.batched else self.stage.inputs_for(names, self.child)
+        if (inputs := self._inputs[key]) is None or not len(rows):
             return super().take_columns(rows, epoch, names)
-        found = self.child.take_columns(rows, epoch, sources)
-        return found.renamed({name: source for name, source in zip(names, sources, strict=True) if source in found})
+        parts = []
+        for some in np.split(rows, range(_ROWS_OF_FEW_COLUMNS, len(rows), _ROWS_OF_FEW_COLUMNS)):
+            made = self.made_of(self.child.take_columns(some, epoch, sorted(inputs)), some, epoch)
+            parts.append(made.keep(name for name in names if name in made))
+        return Columns.concat(parts)
+
+    @lazy
+    def _inputs(self) -> dict[tuple[str, ...], Collection[str] | None]:
+        return {}
+
+    def made_of(self, columns: Columns, rows: Array, epoch: int) -> Columns:
+        """The stage's result for `columns`, as it treats the child's `rows`."""
+        keys = None if self.seed is None else self.child.row_keys(rows, epoch, self.seed)
+        with blaming(self, lambda index: self.child.describe(int(rows[index]), epoch)):
+            return self.run(columns, keys)
 
     def windows(self, rows: Columns, row: int, epoch: int) -> list[tuple[int, int]]:
         keys = None if self.seed is None else self.child.row_keys(np.array([row]), epoch, self.seed)
@@ -273,7 +297,7 @@ class MappedStream(_Staged, Stream, stored_as="MappedStream"):
         try:
             result = self.run(columns, keys)
         except (RowError, UserFailure) as failure:
-            if isinstance(failure, UserFailure) and failure.finished:
+            if isinstance(failure.finished, Columns) and failure.finished and not self.runs_on_rows_of_batches:
                 yield failure.finished.with_origin(origin.take(slice(failure.index)))
             elif failure.index:
                 yield from self.transform(columns.slice(0, failure.index), epoch)

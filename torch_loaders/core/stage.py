@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from .columns import Columns
@@ -44,6 +44,10 @@ class Stage(Step):
 
     def source_of(self, name: str) -> str | None:
         """The input column of which output column `name` is an unchanged copy, if any. `pack` reads through it."""
+        return None
+
+    def inputs_for(self, names: Sequence[str], upstream: Node) -> Collection[str] | None:
+        """The input columns that are enough to make the output columns `names`. None is all."""
         return None
 
     def windows(self, columns: Columns, keys: Any) -> list[tuple[int, int]]:

@@ -71,25 +71,25 @@ def unbatch(node: Node) -> Node:
     return Unbatch(node)
 
 
-def with_row_stage(node: Node, stage: Stage) -> Node:
+def with_row_stage(node: Node, stage: Stage, add: Callable[[Node, Any], Node] = with_stage) -> Node:
     """`with_stage` for a random stage that padding does not affect, whose draws must not depend on the batch size.
 
     After `batch` it is put before it, where each row still has a key of its own.
     """
     if not node.traits.batched:
-        return with_stage(node, stage)
-    if (staged := _before_batch(node, stage)) is not None:
+        return add(node, stage)
+    if (staged := _before_batch(node, stage, add)) is not None:
         return staged
     if any(step.rows_in_batch for step in node.running()):
         raise ValueError(
             f"{stage.label()} cannot tell rows apart in batches that a step has changed: move it before batch()"
         )
-    return with_stage(node, stage)  # these batches were not cut by size, so a row's place in them is its own
+    return add(node, stage)  # these batches were not cut by size, so a row's place in them is its own
 
 
-def _before_batch(node: Node, stage: Stage) -> Node | None:
+def _before_batch(node: Node, stage: Stage, add: Callable[[Node, Any], Node]) -> Node | None:
     if not node.traits.batched:
-        return with_stage(node, stage)
+        return add(node, stage)
     regroups = isinstance(node, _Batched) and not node.collate
     if not (
         regroups
@@ -98,9 +98,10 @@ def _before_batch(node: Node, stage: Stage) -> Node | None:
         or isinstance(getattr(node, "stage", None), Pad | Convert)
     ):
         return None
-    if (child := _before_batch(node.child, stage)) is None:
+    if (child := _before_batch(node.child, stage, add)) is None:
         return None
     traits = node.traits.but(random=True, random_stages=child.traits.random_stages)
+    traits = traits.but(user_code=traits.user_code or child.traits.user_code)
     return node.over(child).replaced(traits=traits)
 
 

@@ -164,6 +164,10 @@ class MapBatches(Map):
     def on_columns(self, columns: Columns, *more: Any) -> Columns:
         batch = columns.rows() if ITEM in columns else {name: _as_argument(columns, name) for name in columns}
         (result,) = call_on_each(lambda batch: self.fn(batch, *more), [batch])
+        return self.checked(columns, result)
+
+    def checked(self, columns: Columns, result: Any) -> Columns:
+        """What the function returned for `columns`, as rows of their own."""
         mapped = batch_to_columns(result) if isinstance(result, Mapping) else Columns.from_rows(list(result))
         if len(mapped) != len(columns):
             raise RowError(
