@@ -125,6 +125,14 @@ class Indexed(Resumable):
                 found.append(own[among(search, node, theirs, when)])
         return all_of(found)
 
+    def opens_slowly(self) -> bool:
+        """For a source: whether its length is not known yet, and may take long to learn."""
+        return False
+
+    def sought_rows(self, search: Search) -> Array | None:
+        """For a source that can tell without tracing every row: those that are the document."""
+        return None
+
     def windows(self, rows: Columns, row: int, epoch: int) -> list[tuple[int, int]]:
         """For a step that cuts rows one by one: the tokens that it keeps of `rows`, its child's item `row`."""
         raise NotImplementedError

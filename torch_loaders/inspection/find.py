@@ -110,7 +110,7 @@ class Finder(Tracer):
             elif node.stores_rows:
                 found = all_of([node.holding(range(node.length), 0, self), self._in_replay(node)])
             else:
-                found = self._by_trace(node)
+                found = self._by_trace(node) if (sought := node.sought_rows(self)) is None else sought
             self._found[node,] = np.unique(found)
         return self._found[node,]
 

@@ -105,6 +105,8 @@ class _Costs:
             return None
         if len(node.source_files()) > _MOST_FILES:
             return f"{len(node.source_files()):,} files would be opened"
+        if node.opens_slowly():
+            return "the files would be indexed"
         if node.runs_user_code and node.children and not node.keeps_positions:
             return "your function would run"
         return None if node.is_prepared or not node.child else self.of_rows(node.child) or _planning(node, False)
