@@ -16,16 +16,17 @@ from typing import NamedTuple
 from ..core.errors import check_int
 from .disk import read_checked, writing
 from .folder import CacheFolder, Directory
+from .indexes import rows_in
 from .keys import hash_texts
 from .leases import gate, leased, name_of_keys
 
 _KEY = r"[0-9a-f]{32}(?:-\d+)?"
-_OURS = re.compile(rf"({_KEY})\.(?:arrow|json|lock|piece|usage|[0-9a-f]{{32}}\.tmp|tmp)")
+_OURS = re.compile(rf"({_KEY})\.(?:arrow|index|json|lock|piece|usage|[0-9a-f]{{32}}\.tmp|tmp)")
 
 
 @dataclasses.dataclass(frozen=True)
 class CacheInfo:
-    """One cache, or what `load` has fetched of one saved folder. Times are seconds since 1970."""
+    """One cache, what `load` has fetched of a saved folder, or a folder's indexes. Times are seconds since 1970."""
 
     name: str
     steps: list[str]
@@ -120,7 +121,7 @@ class _Contents:
         self.held = {path.stem for path, keys in leases.items() if keys is not None}
         self.leased = {key for keys in leases.values() for key in keys or ()}
         self.data = list(_our_files(root / "parts"))
-        for fetched in (root / "fetched").glob("*"):
+        for fetched in (*root.glob("fetched/*"), *root.glob("indexes/*")):
             if re.fullmatch(_KEY, fetched.name) and not fetched.is_symlink():
                 self.data += [file._replace(key=fetched.name) for file in _our_files(fetched)]
         self.sizes: Counter[str] = Counter()
@@ -138,12 +139,13 @@ class _Contents:
             parts, fetched = manifest["parts"], manifest.get("fetched")
             keys = [fetched] if fetched else [part["key"] for part in parts]
             if (name := name_of_keys(keys)) not in entries:
+                indexes = list((self.folder.root / "indexes" / fetched).glob("*.index")) if fetched else []
                 info = CacheInfo(
                     name=name[:12],
                     steps=manifest["steps"],
                     sources=[source for sources in manifest["sources"] for source in sources],
-                    rows=sum(sum(part["rows"]) for part in parts),
-                    parts=len(parts),
+                    rows=sum(sum(part["rows"]) for part in parts) + sum(map(rows_in, indexes)),
+                    parts=len(parts) + len(indexes),
                     bytes=sum(self.sizes[key] for key in set(keys)),
                     created=manifest["created"],
                     last_used=used,
@@ -190,9 +192,10 @@ class _Contents:
         """Also removes emptied folders, and counts a run that is still going as a use."""
         for path in files:
             path.unlink(missing_ok=True)
-        for key in {file.key for file in self.data if file.path.parent.name == file.key} - self.leased:
-            with contextlib.suppress(OSError):
-                (self.folder.root / "fetched" / key).rmdir()
+        for folder in {file.path.parent for file in self.data if file.path.parent.name == file.key}:
+            if folder.name not in self.leased:
+                with contextlib.suppress(OSError):
+                    folder.rmdir()
         for manifest in (entry.manifests[0] for entry in self.entries if entry.info.in_use):
             with contextlib.suppress(OSError):
                 os.utime(manifest)
