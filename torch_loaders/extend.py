@@ -6,22 +6,26 @@ must not copy tokens: they work on the library's own nodes and columns.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from types import MappingProxyType
+from collections.abc import Callable, Iterable
 from typing import Any, BinaryIO
 
+from .cache.indexes import stored_indexes
 from .core.columns import Columns, Span
 from .core.errors import DataError, RowError, check_choice, check_int, import_extra
 from .core.indexed import Indexed, Link, Route, Routed
 from .core.mapped import as_stream
-from .core.node import Node, Recipe, lazy
+from .core.node import Node, lazy
 from .core.ragged import Ragged
 from .core.role import Role
 from .core.stage import Stage
 from .core.stream import Chunk, Context, Stream
+from .io.content import compression_of, open_content, read_ranges
+from .io.file_format import check_columns
 from .io.paths import PathsLike
+from .io.source_file import SourceFile
 from .pipe import Pipe
-from .sources.custom import CustomFiles, Source
+from .sources.custom import Reading, Source
+from .sources.custom_format import CustomFiles
 from .transforms.custom import Transform
 
 __all__ = [
@@ -41,24 +45,31 @@ __all__ = [
     "Routed",
     "RowError",
     "Source",
+    "SourceFile",
     "Span",
     "Stage",
     "Stream",
     "Transform",
     "as_stream",
     "check_choice",
+    "check_columns",
     "check_int",
+    "compression_of",
     "import_extra",
     "lazy",
     "node_of",
     "node_step",
+    "open_content",
+    "read_ranges",
+    "stored_indexes",
 ]
 
 
-class Format(Recipe):
+class Format(Reading):
     """A kind of file that is read from start to end. `format.pipe(paths)` is a stream like that of `read_jsonl`.
 
-    A resume reads the file that it was in again from its start. A cache is keyed as for a `Source`, file by file.
+    Define `read`, with which a resume reads its file again from the start, or `read_from`. A cache is keyed as for
+    a `Source`, file by file.
 
     >>> class Words(Format):
     ...     def read(self, file):
@@ -67,15 +78,21 @@ class Format(Recipe):
     {'word': 'one'}
     """
 
-    roles: Mapping[str, Role] = MappingProxyType({})
-
     def read(self, file: BinaryIO) -> Iterable[Any]:
         """The rows of one open file, as it is stored. Several threads may call this at once."""
         raise NotImplementedError(f"{type(self).__name__} must define read")
 
+    def read_from(self, file: SourceFile, mark: Any) -> Iterable[tuple[Any, int, Any]]:
+        """In place of `read`: `(row, line, mark)` for each row from `mark` on, or from the start for None.
+
+        The line, from 1, is what errors and `trace` name. A row's mark is JSON from which to start again at that row.
+        """
+        raise NotImplementedError
+
     def pipe(self, paths: PathsLike, *, storage_options: dict[str, Any] | None = None) -> Pipe:
         """A stream of the rows of these files, folders, globs or URLs."""
-        return Pipe(CustomFiles(paths, self, storage_options))
+        has_marks = type(self).read_from is not Format.read_from
+        return Pipe(CustomFiles(paths, self, storage_options, has_marks))
 
 
 def node_of(pipe: Pipe) -> Node:

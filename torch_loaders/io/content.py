@@ -1,0 +1,89 @@
+"""Reading listed files: one from start to end, decompressed, or many byte ranges at once."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, BinaryIO
+
+from ..core.errors import DataError
+from .compression import MAGIC_BYTES, Damaged, decompressed_pieces, detect_codec, skip_bytes
+from .source_file import SourceFile, unreadable
+
+_REQUESTS_AT_ONCE = 32
+
+
+def compression_of(file: SourceFile) -> str | None:
+    """What the file's first bytes show: "gzip", "zstd", "bzip2", "xz" or None."""
+    return detect_codec(file.read_range(0, MAGIC_BYTES))
+
+
+@contextlib.contextmanager
+def open_content(file: SourceFile, start: int = 0) -> Iterator[BinaryIO]:
+    """The file's content from byte `start` on, decompressed if it is compressed, and else seekable.
+
+    Compressed data that is damaged or cut off raises `DataError` when reading reaches it.
+    """
+    codec = compression_of(file)
+    with file.open() as raw:
+        if codec:
+            yield io.BufferedReader(_Pieces(file.path, skip_bytes(decompressed_pieces(raw, codec), start)))
+        else:
+            raw.seek(start)
+            yield raw
+
+
+class _Pieces(io.RawIOBase):
+    def __init__(self, path: str, pieces: Iterator[bytes]) -> None:
+        self.path, self.pieces, self.rest = path, pieces, memoryview(b"")
+        self.fault: Damaged | None = None  # kept, or the next read would look like the end
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            self.rest = self.rest or memoryview(next(self.pieces, b""))
+        except Damaged as error:
+            self.fault = error
+        if self.fault:
+            raise DataError(f"{self.path}: {self.fault}") from self.fault
+        count = min(len(buffer), len(self.rest))
+        buffer[:count], self.rest = self.rest[:count], self.rest[count:]
+        return count
+
+
+def read_ranges(ranges: Sequence[tuple[SourceFile, int, int]]) -> list[bytes]:
+    """The bytes of each `(file, start, stop)`. Requests to a bucket run side by side, and no file stays open.
+
+    A file that has changed since it was listed raises `DataError`.
+    """
+    found = [b""] * len(ranges)
+    by_file: dict[str, list[int]] = {}
+    requests = []
+    for number, (file, _, _) in enumerate(ranges):
+        (by_file.setdefault(file.path, []) if file.is_local else requests).append(number)
+    for numbers in by_file.values():
+        file = ranges[numbers[0]][0]
+        try:
+            descriptor = os.open(file.path, os.O_RDONLY)
+            try:
+                for number in numbers:
+                    _, start, stop = ranges[number]
+                    data = os.pread(descriptor, max(min(stop, file.size) - start, 0), start)
+                    # A read is short past 2 GiB, or if the file has shrunk.
+                    found[number] = data if len(data) == stop - start else file.read_range(start, stop)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise unreadable(file.path, error) from error
+        file.check_unchanged()  # afterwards, so that no byte of a newer file passes
+    if requests:
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "torch_loaders-ranges") as pool:
+            replies = pool.map(lambda number: ranges[number][0].read_range(*ranges[number][1:]), requests)
+            for number, data in zip(requests, replies, strict=True):
+                found[number] = data
+    return found
