@@ -8,7 +8,7 @@ from __future__ import annotations
 import html
 import math
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 _JOINERS = "\u200c\u200d"  # part of ordinary spelling and of emoji
@@ -17,6 +17,7 @@ _BAR_WIDTH = 30
 _TINTS = ("rgba(66,133,244,.18)", "rgba(244,160,0,.20)")
 _MARKED = "background:rgba(15,157,88,.35);border-bottom:2px solid rgb(15,157,88)"
 _MONO = "font-family:monospace;font-size:12px;"
+_THUMBNAIL = "display:inline-block;vertical-align:top;margin:2px 4px 2px 0;outline:1px solid rgba(128,128,128,.4)"
 _CELL = "padding:2px 10px;vertical-align:top;max-width:none;overflow-wrap:anywhere;"
 
 
@@ -117,14 +118,44 @@ class Runs(NamedTuple):
         )
 
 
+class Thumbnail(NamedTuple):
+    kind: str  # "jpeg" or "png"
+    base64: str
+    width: int
+    height: int
+
+    def html(self) -> str:
+        # Sized in the style too, since notebooks have rules of their own for images.
+        style = f"width:{self.width}px;height:{self.height}px;{_THUMBNAIL}"
+        return f'<img alt="thumbnail" style="{style}" src="data:image/{self.kind};base64,{self.base64}">'
+
+
+class Illustrated(NamedTuple):
+    """A text, and in HTML the images that it describes. Each is drawn only then, or gives the reason why not."""
+
+    description: str
+    drawings: Sequence[Callable[[], Thumbnail | str]]
+
+    def text(self) -> str:
+        return self.description
+
+    def html(self) -> str:
+        drawn = [draw() for draw in self.drawings]
+        reasons = dict.fromkeys(f"  ({each})" for each in drawn if isinstance(each, str))
+        images = "".join(each.html() for each in drawn if isinstance(each, Thumbnail))
+        return _escaped(self.description + "".join(reasons)) + f"<div>{images}</div>" * bool(images)
+
+
 class Passages(NamedTuple):
     """One row: labelled passages, such as its documents. A passage without text is a remark."""
 
     name: str
-    passages: Sequence[tuple[str, str | Runs | None]]
+    passages: Sequence[tuple[str, str | Runs | Illustrated | None]]
 
     def text(self) -> str:
-        texts = ((label, text.text() if isinstance(text, Runs) else text) for label, text in self.passages)
+        texts = (
+            (label, text.text() if isinstance(text, Runs | Illustrated) else text) for label, text in self.passages
+        )
         lines = [visible(f"[{label}]" if text is None else f"[{label}] {text}") for label, text in texts]
         return f"  {visible(self.name)}  " + f"\n{' ' * (len(self.name) + 4)}".join(lines)
 
@@ -132,7 +163,7 @@ class Passages(NamedTuple):
         shown = []
         for number, (label, text) in enumerate(self.passages):
             tint = "transparent" if text is None else _TINTS[number % 2]
-            body = text.html() if isinstance(text, Runs) else _escaped(text or "")
+            body = text.html() if isinstance(text, Runs | Illustrated) else _escaped(text or "")
             shown.append(
                 f'<div style="background:{tint};padding:2px 6px;margin-bottom:1px;white-space:pre-wrap">'
                 f'<span style="opacity:.75;font-style:italic">{_escaped(label)}</span>  {body}</div>'
@@ -144,7 +175,19 @@ class Passages(NamedTuple):
         )
 
 
-Block = Line | Table | Passages
+class Gallery(NamedTuple):
+    """A line that has images under it in HTML."""
+
+    content: Illustrated
+
+    def text(self) -> str:
+        return visible(self.content.text())
+
+    def html(self) -> str:
+        return f'<div style="margin:4px 0">{self.content.html()}</div>'
+
+
+Block = Line | Table | Passages | Gallery
 
 
 def as_text(blocks: Iterable[Block]) -> str:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
@@ -20,7 +22,8 @@ from ..core.state.cursor import Cursor
 from ..core.state.feed import Feed, Start
 from ..tokenize.stage import TokenizerStage
 from ..transforms.tokens.groups import has_boundaries
-from .display import Block, Line, Passages, Report, Runs, Table, counted, shortened
+from .display import Block, Gallery, Illustrated, Line, Passages, Report, Runs, Table, counted, in_bytes, shortened
+from .thumbnails import Page, Picture, picture_of
 from .tokens import Tokens, decoded, decoder_of, rows_of, token_groups
 from .trace import Tracer, shared_folder
 from .tree import chunks_of, first_items, private_copy
@@ -30,10 +33,12 @@ _MOST_BYTES = 64 << 20
 _PRINTED = 20
 _COLUMNS = 24
 _CHARACTERS = 280
+_MORE_IMAGES = 12  # of a list in one column, and of a batch's rows that are not printed
 _FIRST_TOKENS, _LAST_TOKENS = 40, 10
 _RUNS, _RUN_TOKENS = 12, 16  # of tokens with and without loss; and the tokens at each end of one
+_BINARY = re.compile(rb"[^\t\n\r -~]")
 
-Passage = tuple[str, str | Runs | None]
+Passage = tuple[str, str | Runs | Illustrated | None]
 
 
 class Head(Report, list[Any]):
@@ -149,7 +154,7 @@ def columns_table(items: Sequence[Any]) -> Table:
 
 def item_blocks(items: Sequence[Any], node: Node, start: Start, quick: bool) -> Iterator[Block]:
     """`items` are the first of a pass over `node`. A `quick` look shows fewer rows of a batch, and fewer documents."""
-    batched, most = node.traits.batched, 2 if quick else 4
+    batched, most, page = node.traits.batched, 2 if quick else 4, Page()
     traced: list[list[Span]] = [[] for _ in items]
     if isinstance(node, Indexed):
         tracer, node = Tracer(quick), node.resumed(start.position, start.epoch)
@@ -161,21 +166,44 @@ def item_blocks(items: Sequence[Any], node: Node, start: Start, quick: bool) -> 
             name = f"batch {number}, row {slot}" if batched else f"row {number}"
             in_one_row = isinstance(row, Mapping) and "seq_idx" in row  # the spans are of the rows before that
             own = [span for span in spans if span.slot == slot and not in_one_row]
-            yield Passages(name, list(_passages(row, own, node, folder, 2 * most)))
+            yield Passages(name, list(_passages(row, own, node, folder, 2 * most, page)))
         if len(rows) > most:
-            yield Line(f"  … and {counted(len(rows) - most, 'more row')} in batch {number}")
+            more = f"  … and {counted(len(rows) - most, 'more row')} in batch {number}"
+            pictures = [each for row in rows[most : most + _MORE_IMAGES] for each in _pictures_of_row(row)[:1]]
+            yield Gallery(_illustrated(more, pictures, page)) if pictures else Line(more)
 
 
-def _passages(row: Any, spans: list[Span], node: Node, folder: str, most: int) -> Iterator[Passage]:
+def _passages(row: Any, spans: list[Span], node: Node, folder: str, most: int, page: Page) -> Iterator[Passage]:
     if not isinstance(row, Mapping):
-        yield type(row).__name__, _shown(row)
+        for value in row[:_COLUMNS] if isinstance(row, tuple | list) and _pictures_of_row(row) else [row]:
+            yield type(value).__name__, _with_images(value, page)
         return
     shown = []
     for number, tokens in enumerate(token_groups(row, node)):
         yield from _token_passages(tokens, [] if number else spans, decoder_of(node), folder, most)
         shown += [tokens.name, *(name for name in tokens.beside if by_name(name) and name != "token_type_ids")]
     for name in [name for name in row if name not in shown][:_COLUMNS]:
-        yield shortened(str(name), 60), _shown(row[name])
+        yield shortened(str(name), 60), _with_images(row[name], page)
+
+
+def _pictures(value: Any) -> list[Picture]:
+    """The image that `value` is, or the first of a list of them."""
+    values = value[:_MORE_IMAGES] if isinstance(value, list | tuple) else [value]
+    return list(filter(None, map(picture_of, values)))
+
+
+def _pictures_of_row(row: Any) -> list[Picture]:
+    values = list(row.values())[:_COLUMNS] if isinstance(row, Mapping) else [row]
+    return [picture for value in values for picture in _pictures(value)]
+
+
+def _with_images(value: Any, page: Page) -> str | Illustrated:
+    pictures = _pictures(value)
+    return _illustrated(_shown(value), pictures, page) if pictures else _shown(value)
+
+
+def _illustrated(text: str, pictures: list[Picture], page: Page) -> Illustrated:
+    return Illustrated(text, [functools.partial(page.draw, picture) for picture in pictures])
 
 
 def _token_passages(
@@ -263,13 +291,27 @@ def _marked_documents(tokens: Tokens, decoder: TokenizerStage | None) -> _Docume
     return [(f"{tokens.name}, {counted(stop - start, 'token')}", places[start:stop], None) for start, stop in bounds]
 
 
+class _Short(reprlib.Repr):
+    """Describes images and other binary data, wherever they lie in a value."""
+
+    def repr1(self, value: Any, level: int) -> str:
+        if not isinstance(value, str) and (picture := picture_of(value)):
+            return picture.description()
+        if isinstance(value, bytes | bytearray | memoryview):
+            is_text = len(value) <= self.maxother and not _BINARY.search(value)
+            return repr(bytes(value)) if is_text else f"<binary, {in_bytes(len(value))}>"
+        return super().repr1(value, level)
+
+
 def _shown(value: Any) -> str:
+    if picture := picture_of(value):
+        return shortened(picture.description(), _CHARACTERS)
     if isinstance(value, str):
         return shortened(value, _CHARACTERS)
     if getattr(value, "ndim", 0) > 1:
         return type_of(value)
     if getattr(value, "ndim", 0) == 1:
         return " ".join(map(str, value[:16].tolist())) + " …" * (len(value) > 16)
-    short = reprlib.Repr()
+    short = _Short()
     short.maxstring = short.maxother = 80
     return shortened(short.repr(value.item() if getattr(value, "ndim", 1) == 0 else value), _CHARACTERS)

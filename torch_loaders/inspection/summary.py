@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,12 +21,15 @@ from ..core.state.feed import Feed, Start
 from ..io.file_format import SKIPS
 from .accounts import token_mixture
 from .display import Bar, Block, Line, Report, Table, counted, shortened
+from .thumbnails import picture_of
 from .tokens import rows_of, token_groups, tokens_of
 from .tree import chunks_of, first_items, knows_lengths, named_children, private_copy, sample_rows
 
 _KNOWN_ROWS = 2_000_000  # where lengths are known without reading
 _READ_ROWS = 2_000
 _PADDED_ROWS = 2_000
+_IMAGE_ROWS = 256  # each may be fetched and decoded
+_PRINTED_SIZES = 8
 _PRINTED_COLUMNS = 100
 _BINS = 16
 
@@ -73,12 +76,29 @@ class Lengths(Counter[int]):
         yield Table([f">{unit}", ">rows", ""], rows)
 
 
+class ImageSizes(Counter[tuple[int, int] | None]):
+    """How many images have each width and height. None stands for those whose size cannot be read."""
+
+    def blocks(self) -> Iterator[Block]:
+        known = Counter({size: count for size, count in self.items() if size})
+        for axis, name in enumerate(["width", "height"] if len(known) > 1 else []):
+            sides = Lengths(size[axis] for size in known.elements())
+            yield Line(f"{name}: least {min(sides):,}, median {sides.quantile(0.5):,}, most {max(sides):,}")
+        shown = [(f"{w:,} × {h:,}", count) for (w, h), count in known.most_common(_PRINTED_SIZES)]
+        others = known.total() - sum(count for _, count in shown)
+        shown += [pair for pair in [("other sizes", others), ("not readable", self[None])] if pair[1]]
+        yield Table([">size", ">rows", ""], [[name, f"{count:,}", Bar(count / self.total())] for name, count in shown])
+
+
 @dataclasses.dataclass
 class ColumnSurvey:
     types: Counter[str] = dataclasses.field(default_factory=Counter)
     lengths: Lengths = dataclasses.field(default_factory=Lengths)
+    images: ImageSizes = dataclasses.field(default_factory=ImageSizes)  # among the first rows
 
     def add(self, column: Column, dtype: Any) -> None:
+        if (wanted := _IMAGE_ROWS - self.types.total()) > 0 and (isinstance(column, list) or dtype == np.uint8):
+            self.images.update(each.size() for each in map(picture_of, to_values(column)[:wanted]) if each)
         if isinstance(column, list):
             values = [value for value in column if value is not MISSING]
             self.types.update(map(_type_name, values))
@@ -88,6 +108,10 @@ class ColumnSurvey:
             self.lengths.add(column.lengths if isinstance(column, Ragged) else [column.shape[1]] * len(column))
         else:
             self.types[_type_name(to_values(values_of(column)[:1].astype(dtype))[0])] += len(column)
+
+    @property
+    def holds_images(self) -> bool:
+        return 2 * self.images.total() > min(self.types.total() - self.types["null"], _IMAGE_ROWS)
 
     @property
     def unit(self) -> str:
@@ -111,9 +135,14 @@ class Survey(Report):
             self.columns.setdefault(name, ColumnSurvey()).add(column, columns.dtype(name))
 
     def longest(self) -> str | None:
-        """The column that holds the most text or numbers."""
-        sized = [name for name, column in self.columns.items() if column.lengths]
+        """The column that holds the most text or numbers. Beside images that is a caption, not a key or a size."""
+        sized = [name for name, column in self.columns.items() if column.lengths and not column.holds_images]
+        if self.images():
+            sized = [name for name in sized if "str" in self.columns[name].types and not name.startswith("__")]
         return max(sized, key=lambda name: self.columns[name].lengths.sum, default=None)
+
+    def images(self) -> dict[str, ImageSizes]:
+        return {name: column.images for name, column in self.columns.items() if column.holds_images}
 
     def _blocks(self) -> Iterator[Block]:
         rows = []
@@ -146,8 +175,12 @@ class Summary(Report):
     rows_without_loss: int = 0  # among them
     token_mixture: list[tuple[int, dict[str, float]]] = dataclasses.field(default_factory=list)  # of the tokens
     token_mixture_estimated: bool = False  # from a sample of the rows
+    images: dict[tuple[str, str], ImageSizes] = dataclasses.field(default_factory=dict)  # by source and column
 
     def _blocks(self) -> Iterator[Block]:
+        for (name, column), sizes in self.images.items():
+            yield Line(f"Sizes of {column}{name and f' in {name}'}: {counted(sizes.total(), 'image')} looked at", True)
+            yield from sizes.blocks()
         for name, (column, unit, lengths, complete) in self.documents.items():
             rows = counted(lengths.total(), "row")
             extent = f"{rows}, {lengths.sum:,} {unit}" if complete else f"a sample of {rows}"
@@ -160,7 +193,7 @@ class Summary(Report):
             yield Line(f"Padding, in {counted(self.padding_rows, 'row')}", True)
             shares = {"tokens": 1 - self.padding, "padding": self.padding}
             yield Table(["positions", ">share", ""], [[name, f"{s:.2%}", Bar(s)] for name, s in shares.items()])
-        elif not self.documents:
+        elif not (self.documents or self.images):
             yield Line("The rows hold no text and no tokens.")
         if self.loss is not None:
             yield Line(f"Loss, in {counted(self.padding_rows, 'row')}", True)
@@ -183,11 +216,15 @@ class Summary(Report):
 def summary(feed: Feed, cursor: Cursor) -> Summary:
     node = private_copy(feed.node)
     node.prepare()
-    documents = {name: found for name, source in _sources(node) if (found := _documents(source, cursor.epoch))}
+    surveys = {name: _surveyed(source, cursor.epoch) for name, source in _sources(node)}
+    documents = {name: found for name, (found, _) in surveys.items() if found}
+    images = {(name, column): sizes for name, (_, found) in surveys.items() for column, sizes in found.items()}
     phases = [(), *(step.mixture for step in node.walk() if step.mixture)][-1]  # of the outermost mix
     mixture = [(first, {name: float(share) for name, share in shares.items()}) for first, shares in phases]
     of_tokens = token_mixture(node, cursor.epoch) if mixture else ([], False)
-    return Summary(documents, mixture, *_shares(node, cursor.epoch), *of_tokens)
+    return Summary(
+        documents, mixture, *_shares(node, cursor.epoch, _IMAGE_ROWS if images else _PADDED_ROWS), *of_tokens, images
+    )
 
 
 def _sources(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
@@ -213,26 +250,29 @@ def _some_rows(node: Node, most: int, epoch: int) -> Generator[Columns, None, No
     yield from (read(start, min(start + step, len(rows))) for start in range(0, len(rows), step))
 
 
-def _documents(node: Node, epoch: int) -> Documents | None:
+def _surveyed(node: Node, epoch: int) -> tuple[Documents | None, dict[str, ImageSizes]]:
     sampled = node.for_sample() if isinstance(node, Indexed) and knows_lengths(node) else node  # a row may be huge
-    tokens = next((tokens_of(row, node) for row in list(first_items(sampled, Start(epoch), 1))), None)
-    if isinstance(node, Indexed) and tokens and knows_lengths(node):
+    first = list(first_items(sampled, Start(epoch), 1))
+    tokens = next((tokens_of(row, node) for row in first), None)
+    has_images = any(picture_of(value) for row in first if isinstance(row, Mapping) for value in row.values())
+    if isinstance(node, Indexed) and tokens and knows_lengths(node) and not has_images:
         rows, lengths = sample_rows(node, _KNOWN_ROWS), Lengths()
         lengths.add(node.lengths(rows, epoch, tokens.name))
-        return Documents(tokens.name, "tokens", lengths, len(rows) == node.length)
-    survey = Survey()
-    for columns in _some_rows(node, _READ_ROWS, epoch):
+        return Documents(tokens.name, "tokens", lengths, len(rows) == node.length), {}
+    survey, most = Survey(), _IMAGE_ROWS if has_images else _READ_ROWS
+    for columns in _some_rows(node, most, epoch):
         survey.add(columns)
     if (name := tokens.name if tokens else survey.longest()) is None:
-        return None
-    complete = survey.rows == node.length if isinstance(node, Indexed) else survey.rows < _READ_ROWS
-    return Documents(name, "tokens" if tokens else survey.columns[name].unit, survey.columns[name].lengths, complete)
+        return None, survey.images()
+    complete = survey.rows == node.length if isinstance(node, Indexed) else survey.rows < most
+    column = survey.columns[name]
+    return Documents(name, "tokens" if tokens else column.unit, column.lengths, complete), survey.images()
 
 
-def _shares(node: Node, epoch: int) -> tuple[float | None, int, float | None, int]:
-    """The last four fields of a `Summary`."""
+def _shares(node: Node, epoch: int, most: int) -> tuple[float | None, int, float | None, int]:
+    """The four fields of a `Summary` from `padding` on."""
     rows = positions = padding = judged = in_loss = without_loss = 0
-    with contextlib.closing(_some_rows(node, max(_PADDED_ROWS // node.traits.rows_per_item, 16), epoch)) as chunks:
+    with contextlib.closing(_some_rows(node, max(most // node.traits.rows_per_item, 16), epoch)) as chunks:
         for row in (row for chunk in chunks for item in chunk.rows() for row in rows_of(item, node.traits.batched)):
             if not (groups := token_groups(row, node)):
                 break
