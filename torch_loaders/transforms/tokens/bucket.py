@@ -23,6 +23,8 @@ from .groups import sequence_names
 from .pad import Padding
 
 _TYPICAL_LENGTH = 128  # only sizes the reads
+PEERS = 256
+"""How far from a batch, in rows sorted by cost, stand-ins for its rows are looked for."""
 
 
 def bucket(node: Node, max_tokens: int, columns: Any) -> Node:
@@ -49,6 +51,13 @@ def plan_buckets(lengths: Array, max_tokens: int) -> Ragged:
     return Ragged(order, np.append(np.concatenate(firsts), len(order)))
 
 
+def budgeted_names(padding: Padding, columns: Columns) -> list[str]:
+    """The main tokens, and any others, such as a decoder's targets, which may be longer."""
+    main, *others = padding.required_groups(columns)
+    longer = [group.head for group in others if group.kind in ("tokens", "targets") or group.head == "labels"]
+    return [main.head, *longer]
+
+
 class _Bucketed(Node):
     reshapes = ("joined", "padded")
 
@@ -69,18 +78,16 @@ class _Bucketed(Node):
         """The first release budgeted one column of tokens. Where there are more, its states are of another order."""
         if set(self.child.column_names() or ["unknown"]) <= {TOKENS, *SUPERVISION} or not len(self.padding.sample):
             return self.spec()
-        names = self.budgeted_names(self.padding.sample)
+        names = budgeted_names(self.padding, self.padding.sample)
         released = {sequence_names(self.padding.sample)[0], "labels", "decoder_input_ids"}
         return self.spec() if released.issuperset(names) else f"{self.spec()} of {names}"
 
     def declared(self, name: str, guess: bool) -> Role | None:
         return self.padding.of(name, guess)
 
-    def budgeted_names(self, columns: Columns) -> list[str]:
-        """The main tokens, and any others, such as a decoder's targets, which may be longer."""
-        main, *others = self.padding.required_groups(columns)
-        longer = [group.head for group in others if group.kind in ("tokens", "targets") or group.head == "labels"]
-        return [main.head, *longer]
+    def batch_of(self, rows: Columns) -> Any:
+        """The batch that it makes of exactly these rows."""
+        return make_batches(rows, [0, len(rows)], self.padding)[0]
 
 
 class Bucket(_Bucketed, Indexed, stored_as="Bucket"):
@@ -91,7 +98,7 @@ class Bucket(_Bucketed, Indexed, stored_as="Bucket"):
     def batches(self) -> Ragged:
         rows = np.arange(self.child.length)
         with self.child.naming_faults(rows, 0):
-            names = self.budgeted_names(self.child.take(rows[:1], 0)) if len(rows) else []
+            names = budgeted_names(self.padding, self.child.take(rows[:1], 0)) if len(rows) else []
             return plan_buckets(self.child.all_lengths(0, names), self.max_tokens)
 
     def prepare(self) -> None:
@@ -105,6 +112,14 @@ class Bucket(_Bucketed, Indexed, stored_as="Bucket"):
     def links(self, row: int, epoch: int) -> list[Link]:
         members = self.batches.slice(row, row + 1).values.tolist()
         return [Link(self.child, member, epoch, slot=slot) for slot, member in enumerate(members)]
+
+    def peers(self, row: int, epoch: int) -> Array:
+        """The child's rows that could take the place of any member of batch `row`: those near it that are no longer."""
+        start, stop = self.batches.offsets[row : row + 2].tolist()
+        rows = self.batches.values[(first := max(start - PEERS, 0)) : stop + PEERS]
+        names = budgeted_names(self.padding, self.child.take(np.arange(1), 0))
+        lengths = np.max([self.child.lengths(rows, 0, name) for name in names], axis=0)
+        return rows[lengths <= lengths[start - first]]
 
     def holding(self, rows: range, epoch: int, search: Search) -> Array:
         members = np.flatnonzero(among(search, self.child, self.batches.values, epoch))
@@ -132,10 +147,10 @@ class StreamBucket(_Bucketed, Stream, stored_as="StreamBucket"):
     def chunks(self, context: Context, mark: Any) -> Iterator[Chunk]:
         for rows, start in in_runs(self.child.read(context, mark), STREAM_RUN):
             with blaming(self, rows.source.describe):
-                lengths = np.max([rows.ragged(name).lengths for name in self.budgeted_names(rows)], axis=0)
+                lengths = np.max([rows.ragged(name).lengths for name in budgeted_names(self.padding, rows)], axis=0)
                 batches = plan_buckets(lengths, self.max_tokens)
             for number, members in enumerate(batches.tolist()):
                 columns = rows.take(members)
                 with blaming(self, columns.source.describe):
-                    batch = make_batches(columns, [0, len(columns)], self.padding)
-                yield Chunk(Columns.of_items(batch, columns.slice(0, 1).origin), start, number)
+                    batch = self.batch_of(columns)
+                yield Chunk(Columns.of_items([batch], columns.slice(0, 1).origin), start, number)
