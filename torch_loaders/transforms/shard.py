@@ -17,13 +17,14 @@ from ..core.counts import Counts
 from ..core.errors import DataError, check_choice, check_int
 from ..core.fillers import without_loss
 from ..core.indexed import Indexed, Link, Route, View
-from ..core.node import Node
+from ..core.node import Node, lazy
 from ..core.ragged import Array
 from ..core.resumable import Change
 from ..core.roles import Roles
 from ..core.search import Search, all_of
 from ..core.stream import Chunk, Context, Lane, Position, Stream, in_multiples
 from ..distributed.topology import Topology
+from .item_rows import rows_behind, rows_in
 
 TAILS = ("drop", "wrap", "mask", "uneven")
 _OF_A_STREAM = re.compile(r"shard\(world_size=(\d+), tail='(\w+)'\)")
@@ -176,12 +177,21 @@ class Shard(Sharded, View, stored_as="Shard"):
         fillers = rows[-1:] if rows[-1] * ranks + rank >= self.child.length else range(0)
         return all_of([found[found % ranks == rank] // ranks, super().holding(fillers, epoch, search)])
 
+    @lazy
+    def _dropped(self) -> dict[int, int]:
+        return {}
+
+    def _dropped_rows(self, epoch: int) -> int:
+        if (count := self._dropped.get(epoch)) is None:
+            items = range(self.length * self.lane.total, self.child.length)
+            count = sum(rows_behind(self.child, item, epoch) for item in items)
+            self._dropped = {epoch: count}
+        return count
+
     def plan(self, rows: Array, epoch: int) -> Reader:
         read = super().plan(rows, epoch)
         if self.tail == "drop" and not self.traits.endless:
-            self.counts.add(
-                "dropped_rows", self.child.length % self.lane.total * self.traits.rows_per_item, ("epoch", epoch)
-            )
+            self.counts.add("dropped_rows", self._dropped_rows(epoch), ("epoch", epoch))
         if self.tail != "mask":
             return read
         valid = self._global_rows(rows) < self.child.length
@@ -239,7 +249,7 @@ class StreamShard(Sharded, Stream, stored_as="StreamShard"):
             count = len(chunk.columns)
             if count < ranks and self.tail == "drop":
                 place = f"reader {context.lane}", context.epoch
-                self.counts.add("dropped_rows", count * self.traits.rows_per_item, place)
+                self.counts.add("dropped_rows", sum(rows_in(item, self) for item in chunk.columns.rows()), place)
             if count < ranks and (self.tail == "drop" or (self.tail == "uneven" and rank >= count)):
                 return
             if rank >= count:
