@@ -56,14 +56,15 @@ from .tokenize.spans import CorruptSpans
 from .tokenize.stage import Tokenize
 from .transforms import batch, limit, repeat, shard, shuffle
 from .transforms.apply import Apply
+from .transforms.buckets import bucket
 from .transforms.custom import Transform
 from .transforms.flat_map import Filter, FlatMap
 from .transforms.map import Convert, Map, MapBatches, RandomMap
+from .transforms.resample import resample
 from .transforms.select import Rename, Select
 from .transforms.split import split
 from .transforms.split_by import split_by
 from .transforms.tokens import pack
-from .transforms.tokens.bucket import bucket
 from .transforms.tokens.crop import Crop
 from .transforms.tokens.labels import DecoderInputs
 from .transforms.tokens.pad import Pad
@@ -510,6 +511,18 @@ class Pipe(IterableDataset[Any]):
         """
         return self._then(shuffle.Reorder, indices)
 
+    def resample(
+        self, weights: str | Sequence[float] | np.ndarray[Any, Any], size: int | None = None, *, seed: int = 0
+    ) -> Pipe:
+        """`size` rows an epoch, by default as many as there are, drawn anew in each epoch, with replacement.
+
+        `weights` is a number for each row, or the name of a column of them. A row drawn twice is augmented twice.
+
+        >>> list(tl.from_iterable([10, 11, 12]).resample([0, 1, 0], size=2))
+        [11, 11]
+        """
+        return self._then(resample, weights, size, seed)
+
     @explains_arguments
     def repeat(self, times: int | None = None) -> Pipe:
         """One epoch after another, `times` of them or without end.
@@ -561,14 +574,30 @@ class Pipe(IterableDataset[Any]):
         """
         return self._then(pack.pack, length, method, boundaries, drop_last, overflow, columns, overlap)
 
-    def bucket(self, max_tokens: int, *, columns: Sequence[str] | None = None) -> Pipe:
-        """Padded batches of rows of similar lengths, each of at most `max_tokens`. Shuffle and shard after it.
+    def bucket(
+        self,
+        max_tokens: float | None = None,
+        *,
+        size: int | None = None,
+        by: str | Sequence[str] | None = None,
+        cost: str | None = None,
+        drop_last: bool = False,
+        columns: Sequence[str] | None = None,
+    ) -> Pipe:
+        """Batches of rows that are alike, with their sequences padded. Shard after it, which deals whole batches.
+
+        `bucket(max_tokens)` joins rows of similar lengths, so that the longest times their number is within that
+        budget; shuffle after it. `cost` names a column to count in place of tokens, `size` is the most rows of a
+        batch, and all rows of a batch are equal in the columns `by`. With any of those a shuffle may come first, and
+        gives the batches new members in each epoch. Each bucket's remainder is a short batch, unless `drop_last`.
 
         >>> rows = tl.from_iterable([{"input_ids": [1] * length} for length in (1, 4, 2)])
         >>> [batch["input_ids"].shape for batch in rows.bucket(4)]
         [(1, 4), (2, 2)]
+        >>> [batch["x"].tolist() for batch in tl.from_arrays({"x": [7, 8, 7, 7]}).bucket(size=2, by="x")]
+        [[7, 7], [8], [7]]
         """
-        return self._then(bucket, max_tokens, columns)
+        return self._then(bucket, max_tokens, size, by, cost, drop_last, columns)
 
     def split(self, *, seed: int = 0, **fractions: float) -> dict[str, Pipe]:
         """Parts that never overlap and together hold every row, in its order: `split(train=0.9, validation=0.1)`.

@@ -138,5 +138,5 @@ class StreamKept(Judged, Filter):
 def share_with_workers(node: Node) -> None:
     """For workers that start from a tree which nobody has prepared."""
     for step in node.walk():
-        if isinstance(step, Kept):
-            step.once.share()
+        if isinstance(once := vars(step).get("once"), Once):
+            once.share()
