@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import io
 import os
+import stat
 from typing import IO, TYPE_CHECKING, Any
 
 from ..extend import import_extra
@@ -26,6 +28,7 @@ _FORMATS = {
 IMAGE_EXTENSIONS = frozenset(extension for extensions in _FORMATS.values() for extension in extensions)
 """In lower case, without the dot."""
 
+_NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 _ORIENTATION, _TIFF_WIDTH, _TIFF_HEIGHT = 0x0112, 256, 257
 ON_ITS_SIDE = (5, 6, 7, 8)
 """The EXIF orientations that swap width and height."""
@@ -67,18 +70,28 @@ def displayed_size(image: Image) -> tuple[int, int]:
     return (height, width) if orientation_of(image) in ON_ITS_SIDE else (width, height)
 
 
-def image_size(source: str | os.PathLike[str] | bytes | IO[bytes]) -> tuple[int, int] | None:
+def is_local_file(path: str | os.PathLike[str]) -> bool:
+    """False also for a pipe or a device, which might never end. A failing disk raises its error."""
+    try:
+        return stat.S_ISREG(os.stat(path).st_mode)
+    except ValueError:  # a null character
+        return False
+    except OSError as error:
+        if error.errno in _NO_SUCH_FILE:
+            return False
+        raise
+
+
+def image_size(source: str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]) -> tuple[int, int] | None:
     """The width and height of an image as it is displayed, or None if its header cannot be read.
 
     `source` is a local path, bytes, or a seekable binary file that holds the image from its start. A file that is
     missing gives None. A failing disk or connection raises its error, since that says nothing about the image.
     """
     if isinstance(source, str | os.PathLike):
-        try:
-            file = open(source, "rb")  # noqa: SIM115
-        except (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError):
+        if not is_local_file(source):
             return None
-        with file:
+        with open(source, "rb") as file:
             return image_size(file)
     readable_formats()  # a missing Pillow is no fault of the image
     watched = _Watched(io.BytesIO(source) if isinstance(source, bytes | bytearray | memoryview) else source)
