@@ -223,6 +223,51 @@ class Pipe(IterableDataset[Any]):
         return self._staged(Rename(names))
 
     @explains_arguments
+    def decode_images(
+        self,
+        column: str = "image",
+        size: int | Sequence[int] | str | None = None,
+        crop: str | None = "center",
+        flip: bool = False,
+        seed: int = 0,
+        on_error: str = "raise",
+        *,
+        scale: Sequence[float] = (0.08, 1.0),
+        ratio: Sequence[float] = (3 / 4, 4 / 3),
+        interpolation: str = "bilinear",
+        max_pixels: int = 80_000_000,
+        max_failed: float = 0.25,
+        workers: int = 0,
+        processes: bool = False,
+    ) -> Pipe:
+        """Turn paths, bytes or pixels into upright RGB `uint8` arrays, height by width by 3.
+
+        `size` is a side, (height, width), or a column that holds one. `crop` is "center", "random" (within `scale` and
+        `ratio`) or None. Crops and flips depend on `seed`, the epoch and the row alone. `on_error` is as for `map`.
+
+        >>> photos = tl.from_iterable([{"image": np.zeros((30, 40), np.uint8)}])
+        >>> photos.decode_images(size=(6, 8))[0]["image"].shape
+        (6, 8, 3)
+        """
+        from .media.decode import DecodeImages
+
+        step = DecodeImages(column, size, crop, flip, seed, scale, ratio, interpolation, max_pixels)
+        return self.then(step, on_error=on_error, max_failed=max_failed, workers=workers, processes=processes)
+
+    def aspect_buckets(self, sizes: int | Iterable[Sequence[int]] | None = None, *, column: str = "image") -> Pipe:
+        """Add the column `size`: the (height, width) among `sizes` whose shape is nearest to the image's.
+
+        A number stands for sizes of about its square in area; the default is 512. The shape is taken from the columns
+        `width` and `height`, or else from the image's header. Follow it with `bucket(size=n, by="size")`.
+
+        >>> tl.from_arrays({"width": [1600], "height": [1200]}).aspect_buckets()[0]["size"].tolist()
+        [448, 576]
+        """
+        from .media.aspect import AspectBuckets
+
+        return self.then(AspectBuckets(sizes, column))
+
+    @explains_arguments
     def tokenize(
         self,
         tokenizer: Any,
