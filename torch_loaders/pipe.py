@@ -59,7 +59,7 @@ from .transforms.apply import Apply
 from .transforms.buckets import bucket
 from .transforms.custom import Transform
 from .transforms.flat_map import Filter, FlatMap
-from .transforms.map import Convert, Map, MapBatches, RandomMap
+from .transforms.map import Convert, MapBatches
 from .transforms.resample import resample
 from .transforms.select import Rename, Select
 from .transforms.split import split
@@ -75,7 +75,7 @@ from .workers.info import current_worker, topology_for_workers
 from .workers.open_passes import OpenPasses
 from .workers.parallel_map import parallel_map
 from .workers.prefetch import prefetch
-from .workers.user_steps import user_transform
+from .workers.user_steps import Options, user_map, user_random_map, user_transform
 
 Folder = str | os.PathLike[str]
 
@@ -108,13 +108,27 @@ class Pipe(IterableDataset[Any]):
     # Transforms of rows
 
     @explains_arguments
-    def map(self, fn: Callable[[Any], Any], *, workers: int = 0, processes: bool = False) -> Pipe:
+    def map(
+        self,
+        fn: Callable[[Any], Any],
+        on_error: str = "raise",
+        *,
+        max_failed: float = 0.25,
+        workers: int = 0,
+        processes: bool = False,
+    ) -> Pipe:
         """Replace each item by `fn(item)`. With `workers`, that many threads or processes call it, in order.
+
+        If `fn` raises, `on_error="replace"` gives it another row of an indexed pipe, chosen by seed, epoch and row, so
+        that ranks keep equal steps. `"skip"` leaves the row out, goes before `shard`, and gives a stream. Both log and
+        count the row, and raise once more than the share `max_failed` of the latest rows fail.
 
         >>> list(tl.from_iterable([1, 2]).map(lambda x: 10 * x))
         [10, 20]
+        >>> list(tl.from_iterable([0, 2]).map(lambda x: 1 / x, on_error="replace"))
+        [0.5, 0.5]
         """
-        return self._then(parallel_map, Map(fn), workers, processes)
+        return self._then(user_map, fn, Options(on_error, max_failed, workers, processes))
 
     @explains_arguments
     def map_batches(
@@ -131,15 +145,22 @@ class Pipe(IterableDataset[Any]):
         return self._then(parallel_map, MapBatches(fn, batch_size), workers, processes)
 
     def random_map(
-        self, fn: Callable[[Any, np.random.Generator], Any], seed: int = 0, *, workers: int = 0, processes: bool = False
+        self,
+        fn: Callable[[Any, np.random.Generator], Any],
+        seed: int = 0,
+        *,
+        on_error: str = "raise",
+        max_failed: float = 0.25,
+        workers: int = 0,
+        processes: bool = False,
     ) -> Pipe:
-        """Replace each item by `fn(item, rng)`, with a generator derived from `seed`, the epoch and the global row.
+        """Like `map`, by `fn(item, rng)`, with a generator derived from `seed`, the epoch and the global row.
 
         >>> noisy = tl.from_iterable([0.0]).random_map(lambda x, rng: x + rng.normal())
         >>> noisy[0] == noisy[0]
         True
         """
-        return self._then(parallel_map, RandomMap(fn, seed), workers, processes)
+        return self._then(user_random_map, fn, seed, Options(on_error, max_failed, workers, processes))
 
     @explains_arguments
     def filter(self, fn: Callable[[Any], Any]) -> Pipe:
@@ -195,7 +216,7 @@ class Pipe(IterableDataset[Any]):
         [2, 3]
         """
         if isinstance(step, Transform):
-            return self._then(user_transform, step, on_error, max_failed, workers, processes)
+            return self._then(user_transform, step, Options(on_error, max_failed, workers, processes))
         if on_error != "raise" or workers or processes:
             raise TypeError("then() takes on_error=, workers= and processes= only with a Transform()")
         if isinstance(step, Stage):

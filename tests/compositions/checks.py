@@ -187,7 +187,7 @@ def advance_passes_items(case):
 
 
 def a_ramp_regroups_the_rows(case):
-    names = [name for name, _ in case.composition.steps]
+    names = [name.partition(",")[0] for name, _ in case.composition.steps]
     only_if(not case.model.batched and not (case.model.tail and "cache" in names[names.index("shard") :]))
     ramp = [(first, case.rng.randint(1, 4)) for first in [0, *sorted(case.rng.sample(range(1, 25), 2))]]
     rows, ranks, expected = case.expected(), len(case.ranks), []
@@ -212,7 +212,8 @@ def find_inverts_trace(case):
         for each in pipe.trace(range(steps), rank="all"):
             seen.setdefault((each.file, each.row if each.line is None else each.line), []).append(each)
         for document in case.rng.sample(list(seen), min(len(seen), 4)):
-            assert pipe.find(*document, steps=steps) == seen[document], document
+            if not any(each.replaces for each in seen[document]):  # only reading every row could tell of those
+                assert pipe.find(*document, steps=steps) == seen[document], document
 
 
 def is_the_same_under_workers(case):

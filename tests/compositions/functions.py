@@ -72,6 +72,20 @@ def most(item):
     return _digest(item) % 1001 > 0
 
 
+def fails_on_some(item):
+    if _digest(item) % 1001 == 0:
+        raise OSError("a bad row")
+    return item | {"tag": 1}
+
+
+def is_bad(fn, item):
+    try:
+        fn(item)
+    except OSError:
+        return True
+    return False
+
+
 def most_ids(columns):
     return columns["id"] % 1001 > 0
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 import torch_loaders as tl
-from tests.compositions import batches, maps, objectives, orders, packing, padding_free, tokens
+from tests.compositions import bad_rows, batches, maps, objectives, orders, packing, padding_free, tokens
 from tests.compositions import functions as f
 
 
@@ -61,6 +61,7 @@ SEEDS, FLAGS, SIZES = range(4), (False, True), (1, 2, 3, 4, 7)
 COLUMNS = [None] * 8 + [["input_ids"], ["input_ids", "weights"]]
 SIDES = (None, None, "left")
 MAPS = edits(f.shift_in_place, f.add_tag, f.labels_are_tokens, f.add_class)
+FAILING = edits(f.fails_on_some, constants=(9, 11, 13))
 WEIGHTS = [[(0, {"a": 1, "b": 1})], [(0, {"a": 3, "b": 1})], [(0, {"a": 1}), (9, {"a": 1, "b": 2})]]
 TWIN = "twin"
 """An argument of this name is the pipe so far, over other rows."""
@@ -74,6 +75,14 @@ STEPS = {
         1, maps.map_batches, {"fn": edits(f.shift_in_place, f.add_tag), "batch_size": SIZES, "workers": [0, 0, 2]}
     ),
     "random_map": Step(1.5, maps.random_map, {"fn": edits(f.add_draw), "seed": SEEDS, "workers": [0, 0, 2]}),
+    "map that skips": Step(1, bad_rows.skipping, {"fn": FAILING, "on_error": ["skip"], "workers": [0, 0, 2]}),
+    "map that replaces": Step(1, bad_rows.replacing, {"fn": FAILING, "on_error": ["replace"], "workers": [0, 0, 2]}),
+    "shard, then a map that replaces": Step(
+        1.5,
+        bad_rows.replacing_after_shard,
+        {"fn": FAILING, "laps": (1, 2, None), "tail": ("drop", "wrap", "uneven"), "size": (None, None, 1)},
+        bad_rows.replace_after_shard,
+    ),
     "filter": Step(1.5, maps.filter, {"fn": edits(f.most, constants=(3, 4, 7))}),
     "flat_map": Step(1, maps.flat_map, {"fn": edits(f.copies)}),
     "apply": Step(1, maps.apply, {"fn": edits(f.swap_pairs)}),

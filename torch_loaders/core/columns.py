@@ -43,6 +43,7 @@ class Span(NamedTuple):
     filler: bool = False  # `shard` used the row again to fill the last step
     ids: Array | None = None  # the tokens, if they were read
     decoder: Any = None  # see `Step.decoder`
+    replaces: str | None = None  # where the failed row was for which this one stands in
 
     def __str__(self) -> str:
         where = f"row {self.row}" if self.line is None else f"line {self.line}"

@@ -37,7 +37,7 @@ class Counts(Counter[str]):
         return counts
 
     def add(self, kind: str, count: int = 1, place: Place | None = None, warning: str = "", log: str = "") -> bool:
-        """Count, and say whether it was news. Of each kind, only the first `warning` is given, and a few `log`s."""
+        """Count, and say whether it was news. Of each kind, one `warning` is given, and a few `log`s are loud."""
         if not count:
             return False
         if (tally := _tally.get()) and id(self) in tally.counters:
@@ -46,8 +46,10 @@ class Counts(Counter[str]):
             return False
         if self.journal is not None:
             self.journal.append((kind, count, place, warning, log))
-        elif log and ((total := self[kind]) <= _LOGGED_IN_FULL or total & (total - 1) == 0):
-            logging.getLogger("torch_loaders").warning("%s (%s: %d so far)", log, kind, total)
+        elif log:
+            is_loud = (total := self[kind]) <= _LOGGED_IN_FULL or total & (total - 1) == 0
+            level = logging.WARNING if is_loud else logging.INFO
+            logging.getLogger("torch_loaders").log(level, "%s (%s: %d so far)", log, kind, total)
         elif warning and self._warned.setdefault(kind, mine := object()) is mine:  # one step, so one thread wins
             warnings.warn(warning, stacklevel=2)
         return True

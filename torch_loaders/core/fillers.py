@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .column import copy_row, is_sequence, is_tensor
-from .columns import Columns
+from .columns import ITEM, Columns
 from .ragged import Array, Ragged
 from .role import IGNORED, SHIFTED, Role
 from .roles import Roles
@@ -30,6 +30,9 @@ def without_loss(item: Any, fillers: Array | None, roles: Roles) -> Any:
     """A chunk or a batch in which the rows `fillers` have labels of -100 and loss masks of 0."""
     if fillers is None or not isinstance(item, Columns | MutableMapping):
         return item
+    if isinstance(item, Columns) and ITEM in item:  # dicts may be among other values
+        rows = zip(item.rows(), fillers[:, None], strict=True)
+        return Columns.of_items([_row_without_loss(row, filler, roles) for row, filler in rows], item.origin)
     changed = {}
     for name in item:
         role = roles.of(name, guess=False) if isinstance(name, str) else None
@@ -43,6 +46,11 @@ def without_loss(item: Any, fillers: Array | None, roles: Roles) -> Any:
     item = copy.copy(item)  # keeps a collator's own class
     item.update(changed)
     return item
+
+
+def _row_without_loss(row: Any, filler: Array, roles: Roles) -> Any:
+    columns = Columns.from_rows([row])
+    return row if ITEM in columns else without_loss(columns, filler, roles).rows()[0]
 
 
 def _filled(value: Any, where: Any, fill: int) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -61,10 +61,13 @@ class Link(NamedTuple):
     slot: int = 0  # its number in a batch
     source: str | None = None
     filler: bool = False
+    replaces: Mapping[int, str] | None = None  # by slot, where the failed rows were for which its rows stand in
 
     def placed(self, spans: Iterable[Span]) -> Iterator[Span]:
         """The spans of that row, as they stand in the later one."""
         for span in within(spans, *self.window) if self.window else spans:
+            if self.replaces and span.slot in self.replaces:
+                span = span._replace(replaces=self.replaces[span.slot])
             source = "/".join(filter(None, (self.source, span.source))) or None
             slot = self.slot * self.node.traits.rows_per_item + span.slot
             yield span._replace(slot=slot, source=source, filler=self.filler or span.filler)
@@ -107,6 +110,16 @@ class Indexed(Resumable):
         """The rows of other nodes that make up `row`, by arithmetic alone. A source has none."""
         return []
 
+    def links_as_read(self, row: int, epoch: int) -> list[Link]:
+        """`links`, but a step that replaces failed rows runs, to learn which rows it really uses."""
+        return self.links(row, epoch)
+
+    can_remake = False  # each of its rows is made of one row of a child, and it defines `remade`
+
+    def remade(self, row: int, rows: Indexed) -> Indexed:
+        """A node whose only row is what `row` would be, had it been made of the only row of `rows`."""
+        raise NotImplementedError
+
     def holding(self, rows: range, epoch: int, search: Search) -> Array:
         """The inverse of `links`: those of `rows`, never empty, that link to a row which `search` finds.
 
@@ -138,8 +151,8 @@ class Indexed(Resumable):
         raise NotImplementedError
 
     def trace(self, row: int, epoch: int) -> list[Span]:
-        """The source rows behind `row`, without reading any. A source overrides this to name its files."""
-        if not (links := self.links(row, epoch)):
+        """The source rows behind `row`, by `links_as_read`. A source overrides this to name its files."""
+        if not (links := self.links_as_read(row, epoch)):
             return [Span(None, None, row)]
         return [span for link in links for span in link.placed(link.node.trace(link.row, link.epoch))]
 
@@ -353,10 +366,13 @@ class Routed(Indexed):
     """A node whose every row is some row of another node. Subclasses define `length` and `routes`."""
 
     stores_lengths = True
-    keeps_columns = True
+    keeps_columns = can_remake = True
 
     def routes(self, rows: Array, epoch: int) -> list[Route]:
         raise NotImplementedError
+
+    def remade(self, row: int, rows: Indexed) -> Indexed:
+        return rows
 
     def plan(self, rows: Array, epoch: int) -> Reader:
         routes = self.routes(rows, epoch)

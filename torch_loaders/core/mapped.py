@@ -83,19 +83,19 @@ class _Staged(Node):
 
     def run(self, columns: Columns, keys: Array | None) -> Columns:
         if not self.runs_on_rows_of_batches:
-            return self._run_stage(columns, keys)
+            return self.run_on_rows(columns, keys)
         batches = []
         for index, batch in enumerate(columns.rows()):
             try:
                 rows = batch_to_columns(batch)
-                rows = self._run_stage(rows, None if keys is None else hash_rows(keys[index], np.arange(len(rows))))
-                batches.append({name: _as_batch(rows, name) for name in rows})
+                rows = self.run_on_rows(rows, None if keys is None else hash_rows(keys[index], np.arange(len(rows))))
+                batches.append(rows_as_batch(rows))
             except (RowError, UserFailure) as error:
                 error.index = index
                 raise
         return Columns.of_items(batches)
 
-    def _run_stage(self, columns: Columns, keys: Array | None) -> Columns:
+    def run_on_rows(self, columns: Columns, keys: Array | None) -> Columns:
         masked, whole = self.traits.tail == "mask", self.traits.batched and ITEM in columns
         fillers = [fillers_of(each) for each in (columns.rows() if whole else [columns])] if masked else []
         result = self.stage(columns, keys)
@@ -158,6 +158,10 @@ class _Staged(Node):
         return [self.replaced(child=part) for part in self.child.partitions()]
 
 
+def rows_as_batch(rows: Columns) -> dict[str, Any]:
+    return {name: _as_batch(rows, name) for name in rows}
+
+
 def _as_batch(rows: Columns, name: str) -> Any:
     column = rows[name]
     if isinstance(column, Ragged) and (dense := column.dense()) is not None:
@@ -167,6 +171,7 @@ def _as_batch(rows: Columns, name: str) -> Any:
 
 class Mapped(_Staged, Indexed, stored_as="Mapped"):
     child: Indexed
+    can_remake = True
 
     def __init__(self, child: Any, stage: Stage) -> None:
         super().__init__(child, stage)
@@ -200,6 +205,9 @@ class Mapped(_Staged, Indexed, stored_as="Mapped"):
 
     def links(self, row: int, epoch: int) -> list[Link]:
         return [Link(self.child, row, epoch)]
+
+    def remade(self, row: int, rows: Indexed) -> Indexed:
+        return self.replaced(child=rows)
 
     def holding(self, rows: range, epoch: int, search: Search) -> Array:
         return search.within(self.child, rows, epoch)

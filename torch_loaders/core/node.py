@@ -149,6 +149,7 @@ class Node(Step):
     keeps_items = False  # it hands on its child's items untouched and in order, as `take` and `repeat` do
     reads_once = False  # it may be a source that cannot be read twice, so it is sampled only where that is a must
     makes_rows = False  # its rows are new ones, any number for each that it reads
+    replaces_rows = False  # a row that fails gives way to another
     rows_in_batch = 0  # the size given to `batch`
     ramp: Sequence[tuple[int, int]] = ()  # the sizes given to `batch`, if they change; `rows_in_batch` is the largest
     drops_short_batch = False

@@ -54,6 +54,8 @@ def find(
                 found += filter(finder.is_document, ranges_of(finder, tree, step, start, "step", rank))
     if not found:
         finder.explain_absence(node)
+    for replacing in (each for each in node.running() if each.replaces_rows):
+        finder.note(f"{replacing.label()} leaves out a row that fails, and may use this one for another in any step.")
     return Trace(sorted(found, key=lambda each: (each.step, each.rank)), finder.notes)
 
 
@@ -139,7 +141,7 @@ class Finder(Tracer):
         return np.array(found, np.int64)
 
     def links(self, node: Indexed, item: int, epoch: int) -> list[Link]:
-        links = node.links(item, epoch)
+        links = super().links(node, item, epoch)
         slots = {link.slot for link in links if link.row in self._holders.get((link.node, link.epoch), ())}
         return [link for link in links if link.slot in slots] or links
 

@@ -49,6 +49,17 @@ class Traced(NamedTuple):
     filler: bool  # a row that `shard` used again to fill the last step
     excerpt: str | None  # how the range begins
 
+    @property
+    def replaces(self) -> str | None:
+        """Under `on_error="replace"`: where the failed row was for which this one stands in."""
+        return getattr(self, "failed_row", None)
+
+
+class _StandIn(Traced):
+    """`Traced` is a tuple that programs unpack, so it gains no field."""
+
+    failed_row: str
+
 
 class Trace(Report, list[Traced]):
     """A list of ranges, in the order of the batch. `notes` says what limits it."""
@@ -83,6 +94,7 @@ def _cells(each: Traced, folder: str) -> dict[str, str]:
         ">row": each.row,
         ">tokens": None if each.start is None else f"{each.start}:{each.stop}",
         "filler": "yes" if each.filler else None,
+        "replaces": each.replaces and each.replaces.removeprefix(folder),
         "excerpt": each.excerpt and re.sub(r"(?s)^(.{60}).+", r"\1…", re.sub(r"\s{2,}", " ", each.excerpt)),
     }
     return {name: "" if value is None else str(value) for name, value in values.items()}
@@ -179,7 +191,11 @@ def ranges_of(tracer: Tracer, node: Indexed, item: int, start: Start, what: str,
     for span in sorted(tracer.spans(node, item, start.epoch), key=lambda span: span.slot):
         where = span.file, span.line, span.row if span.line is None else None, span.start, span.stop
         excerpt = None if span.ids is None else decoded(span.ids, span.decoder, _EXCERPT_TOKENS)
-        yield Traced(step, rank, span.slot, span.at, span.source, *where, span.filler, excerpt)
+        traced = Traced(step, rank, span.slot, span.at, span.source, *where, span.filler, excerpt)
+        if span.replaces:
+            traced = _StandIn(*traced)
+            traced.failed_row = span.replaces
+        yield traced
 
 
 class Tracer:
@@ -196,7 +212,7 @@ class Tracer:
 
     def links(self, node: Indexed, item: int, epoch: int) -> list[Link]:
         """The links that are followed."""
-        return node.links(item, epoch)
+        return node.links(item, epoch) if self.quick else node.links_as_read(item, epoch)
 
     def spans(self, node: Indexed, item: int, epoch: int) -> list[Span]:
         here = Link(node, item, epoch)

@@ -200,6 +200,16 @@ def _one_batch(rows: Columns, pad: Padding | None) -> Any:
     return batch
 
 
+def _check_no_none(columns: Columns) -> None:
+    for index, row in enumerate(columns.rows()):
+        if row is None:
+            raise RowError(
+                "a function returned None for this row, which no batch can hold. To leave bad rows out, raise an error "
+                'in it and pass on_error="replace" or "skip" to map(), or use filter()',
+                index,
+            )
+
+
 class _Batched(Node):
     keeps_positions = True
     collate: Callable[[list[Any]], Any] | None = None
@@ -242,6 +252,8 @@ class _Batched(Node):
 
     def batches(self, columns: Columns, bounds: list[int]) -> list[Any]:
         if self.collate is None:
+            if ITEM in columns and self.child.traits.user_code:
+                _check_no_none(columns)
             return make_batches(columns, bounds, self.pad)
         rows = columns.rows()
         fillers = fillers_of(columns) if self.traits.tail == "mask" else None
@@ -301,6 +313,9 @@ class Batch(_Batched, Indexed, stored_as="Batch"):
         members, offsets = self._members(rows)
         sizes = self.child.row_bytes(members, epoch)
         return None if sizes is None else np.add.reduceat(sizes, offsets[:-1])
+
+    def batch_of(self, rows: Columns) -> Any:
+        return self.batches(rows, [0, len(rows)])[0]
 
     def links(self, row: int, epoch: int) -> list[Link]:
         members = range(self.cuts.first_row(row), min(self.cuts.first_row(row + 1), self.child.length))

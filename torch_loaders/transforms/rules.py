@@ -34,6 +34,11 @@ def unsharded(node: Node, step: str) -> Node:
 
 
 def check_same_every_epoch(node: Node, step: str) -> None:
+    if any(each.replaces_rows for each in node.running()):
+        raise ValueError(
+            f'{step} after on_error="replace" would keep the stand-ins of one epoch for good: '
+            f'move {step} before it, or use on_error="skip" and then cache()'
+        )
     if node.traits.random:
         raise ValueError(
             f"{step} after a shuffle or a random map would change with the epoch, or freeze one epoch for good: "

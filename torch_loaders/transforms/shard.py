@@ -197,6 +197,13 @@ class Shard(Sharded, View, stored_as="Shard"):
         valid = self._global_rows(rows) < self.child.length
         return lambda start, stop: self.with_valid(read(start, stop), valid[start:stop].copy())
 
+    def remade(self, row: int, rows: Indexed) -> Indexed:
+        if self.tail != "mask":
+            return rows
+        # Rank 1 of 2 fills its only step with the only row.
+        is_filler = bool(self._global_rows(np.array(row)) >= self.child.length)
+        return self.replaced(child=rows, whole=None, given=Lane(1, 2) if is_filler else Lane())
+
     def resumed(self, position: Any, epoch: int) -> Indexed:
         return self.replaced(
             child=self.child.resumed(position, epoch), whole=self.child.resumed(None, epoch), given=self.lane

@@ -34,6 +34,9 @@ class ParallelMapped(ParallelStep, Mapped, stored_as=Mapped.stored_as):
             return node.replaced(starts=(*self.starts, json.dumps([position, epoch])))
         return node
 
+    def remade(self, row: int, rows: Indexed) -> Indexed:
+        return self.replaced(child=rows, tasks=None)
+
     def plan(self, rows: Array, epoch: int) -> Reader:
         if self.tasks and self.tasks.executor.can_run:
             return _ReadAhead(functools.partial(_results, self.tasks, self.starts, self.items_together(), rows, epoch))

@@ -26,10 +26,21 @@ def parallel_map(node: Node, stage: Stage, workers: int = 0, processes: bool = F
         raise ValueError(
             "worker processes cannot use arrays on a device or in JAX: move this map before to_torch() or to_jax()"
         )
-    options = f", workers={workers}" + (", processes=True" if processes else "")
-    stage = stage.bind(node).replaced(options=options, spreadable=False)
+    stage = _naming_workers(stage.bind(node), workers, processes).replaced(spreadable=False)
     kind = ParallelMapped if isinstance(node, Indexed) else ParallelMappedStream
     return kind(node, stage).replaced(workers=workers, processes=bool(processes))
+
+
+def in_workers(node: Any, workers: int, processes: bool) -> Node:
+    """An indexed map, which workers run together with the steps before it."""
+    return parallel_map(
+        node.replaced(stage=_naming_workers(node.stage, workers, processes)), Unchanged(), workers, processes
+    )
+
+
+def _naming_workers(stage: Stage, workers: int, processes: bool) -> Stage:
+    options = f", workers={workers}" + (", processes=True" if processes else "")
+    return stage.replaced(options=getattr(stage, "options", "") + options)
 
 
 def spread(node: Node, executor: Executor, resources: contextlib.ExitStack) -> Node:
@@ -65,6 +76,9 @@ class Unchanged(Stage):
 
     def __call__(self, columns: Columns, keys: Array | None) -> Columns:
         return columns
+
+    def label(self) -> str:
+        return ""
 
     def source_of(self, name: str) -> str:
         return name

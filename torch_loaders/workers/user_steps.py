@@ -2,18 +2,65 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from ..core.errors import check_choice
+from ..core.errors import check_choice, check_int
+from ..core.indexed import Indexed
 from ..core.node import Node
 from ..transforms.batch import with_row_stage
 from ..transforms.custom import CustomStage, Transform
-from .parallel_map import parallel_map
+from ..transforms.failures import Forgiving, ForgivingRandomMap, ForgivingTransform, check_share
+from ..transforms.map import Map, RandomMap
+from ..transforms.replace import Replace
+from ..transforms.skip_failed import SkipFailed
+from .parallel_map import in_workers, parallel_map
 
 
-def user_transform(
-    node: Node, transform: Transform, on_error: str, max_failed: float, workers: int, processes: bool
-) -> Node:
-    check_choice("on_error", on_error, ("raise",))
-    stage, add = CustomStage(transform), functools.partial(parallel_map, workers=workers, processes=processes)
-    return add(node, stage) if stage.seed is None or stage.writes is None else with_row_stage(node, stage, add)
+class Options(NamedTuple):
+    on_error: str
+    max_failed: float
+    workers: int
+    processes: bool
+
+    def add(self, node: Node, stage: Any) -> Node:
+        check_choice("on_error", self.on_error, ("raise", "replace", "skip"))
+        max_failed = check_share("max_failed", self.max_failed)
+        if self.on_error == "raise":
+            return parallel_map(node, stage, self.workers, self.processes)
+        stage = stage.replaced(on_error=self.on_error, options=f", on_error={self.on_error!r}")
+        if self.on_error == "skip":
+            _check_can_skip(node, stage.label())
+            return SkipFailed(parallel_map(node, stage, self.workers, self.processes), max_failed)
+        if not isinstance(node, Indexed):
+            raise ValueError(
+                f"{stage.label()} draws other rows by number, which a stream has not: "
+                'add .cache() before it, or use on_error="skip" before shard()'
+            )
+        replace = Replace(node, stage.bind(node), max_failed)
+        return in_workers(replace, self.workers, self.processes) if check_int("workers", self.workers) else replace
+
+
+def _check_can_skip(node: Node, step: str) -> None:
+    if node.traits.batched:
+        raise ValueError(f'{step} works on rows, not batches: move it before batch(), or use on_error="replace"')
+    if node.traits.tail not in (None, "uneven") and not node.traits.endless:
+        raise ValueError(
+            f"{step} after shard() would leave the ranks with unequal steps: "
+            'move it before shard(), or on an indexed pipe use on_error="replace"'
+        )
+
+
+def user_map(node: Node, fn: Callable[..., Any], options: Options) -> Node:
+    return options.add(node, (Map if options.on_error == "raise" else Forgiving)(fn))
+
+
+def user_random_map(node: Node, fn: Callable[..., Any], seed: int, options: Options) -> Node:
+    return options.add(node, (RandomMap if options.on_error == "raise" else ForgivingRandomMap)(fn, seed))
+
+
+def user_transform(node: Node, transform: Transform, options: Options) -> Node:
+    stage = (CustomStage if options.on_error == "raise" else ForgivingTransform)(transform)
+    if stage.seed is None or stage.writes is None or options.on_error == "skip":
+        return options.add(node, stage)
+    return with_row_stage(node, stage, options.add)

@@ -1,0 +1,218 @@
+"""`on_error="replace"`: a row on which a map fails gives way to another, so that steps stay equal."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from typing_extensions import Self
+
+from ..core.batches import batch_to_columns
+from ..core.column import copy_row
+from ..core.columns import ITEM, Columns, Reader, Span
+from ..core.counts import Counts, Listener
+from ..core.errors import DataError, RowError
+from ..core.fillers import without_loss
+from ..core.indexed import Indexed, Link
+from ..core.mapped import Mapped, blaming, rows_as_batch
+from ..core.node import Node
+from ..core.permutation import derive, hash_rows
+from ..core.ragged import Array
+from ..core.roles import Roles
+from .failures import FOR_A_TRACEBACK, Failed, Forgiving, Tolerance, failures_in, place_of
+from .stand_ins import Makeup, with_pools
+
+_MOST_TRIES = 32  # for one row
+
+
+class Swap(NamedTuple):
+    slot: int
+    bad: Span
+    cause: str
+    stand_in: Link
+
+
+class Mended(NamedTuple):
+    item: Any
+    link: Link  # to the item that went into the stage
+    swaps: list[Swap]
+
+
+class Replace(Mapped, stored_as="Replace"):
+    """Its positions and signature are those of the plain map, so it can be added to a run that has a state."""
+
+    stage: Forgiving
+    replaces_rows = True
+    tolerance: Tolerance | None = None  # of a pass
+    is_quiet = False
+
+    def __init__(self, child: Indexed, stage: Forgiving, max_failed: float) -> None:
+        super().__init__(with_pools(child), stage)
+        self.max_failed, self.counts, self.by_row = max_failed, Counts(), False
+        self.traits = self.traits.but(random=True, known_lengths=False)
+        self.draws = derive("stand-in", stage.seed or 0)
+
+    def counters(self) -> Sequence[Counts]:
+        return [self.counts]
+
+    def uncounted(self, listener: Listener, skip_faults: bool = False) -> Self:
+        return self.replaced(counts=Counts(), is_quiet=True)
+
+    def for_sample(self) -> Node:
+        return super().for_sample().replaced(counts=Counts(), is_quiet=True)
+
+    def for_pass(self, resources: contextlib.ExitStack) -> Self:
+        return super().for_pass(resources).replaced(tolerance=Tolerance(self.max_failed, self.label()))
+
+    def plan(self, rows: Array, epoch: int) -> Reader:
+        read_made = super().plan(rows, epoch)
+
+        def read(start: int, stop: int) -> Columns:
+            columns = read_made(start, stop)
+            if ITEM not in columns:
+                self._note(len(columns), [])
+                return columns
+            items = columns.rows()
+            for index, item in enumerate(items):
+                swaps: list[Swap] = []
+                if failures_in(item):
+                    items[index], _, swaps = self._mended(int(rows[start + index]), epoch, item)
+                self._note(self._rows_in(items[index]), swaps)
+            return self.stage.gather(items)
+
+        return read
+
+    def links_as_read(self, row: int, epoch: int) -> list[Link]:
+        with contextlib.suppress(Exception):  # the row that cannot be read is the one to name
+            if failures_in(item := self._made(Link(self.child, row, epoch))):
+                mended = self._mended(row, epoch, item)
+                return [mended.link._replace(replaces={swap.slot: str(swap.bad) for swap in mended.swaps})]
+        return self.links(row, epoch)
+
+    def _rows_in(self, item: Any) -> int:
+        if self.traits.batched and isinstance(item, Mapping):
+            with contextlib.suppress(TypeError, StopIteration):
+                return len(next(iter(item.values())))
+        return self.traits.rows_per_item
+
+    def _note(self, rows: int, swaps: list[Swap]) -> None:
+        if self.tolerance:
+            self.tolerance.passed(max(rows - len(swaps), 0))
+        for _, bad, cause, stand_in in swaps:
+            log = "" if self.is_quiet else f"replaced {bad} by {stand_in}: {cause}, in {self.label()}"
+            self.counts.add("replaced_rows", place=place_of(bad), log=log)
+            if self.tolerance:
+                self.tolerance.failed(str(bad), cause)
+
+    def _made(self, link: Link, inputs: Columns | None = None) -> Any:
+        """What the stage makes of an item, with a `Failed` for what fails."""
+        at = np.array([link.row])
+        inputs = link.node.take(at, link.epoch) if inputs is None else inputs
+        return self.replaced(child=link.node).made_of(inputs, at, link.epoch).rows()[0]
+
+    def _mended(self, row: int, epoch: int, made: Any) -> Mended:
+        due = Link(self.child, row, epoch)
+        makeup = Makeup(due)
+        failures = self._failures(makeup, made)
+        if mended := self._with_stand_ins(makeup, failures, made):
+            return self._not_valid(mended)
+        for other in islice(makeup.other_batches(self.draws), _MOST_TRIES):
+            link = other.path[0]
+            made = self._made(link)
+            if found := self._with_stand_ins(other, self._failures(other, made), made):
+                causes = [failures.get(slot, Failed("its whole bucket failed")) for slot in range(len(makeup.members))]
+                swaps = [Swap(slot, _span_of(makeup.members[slot]), causes[slot].cause, link) for slot in failures]
+                return self._not_valid(Mended(found.item, found.link, swaps), every_row=True)
+        slot, failure = next(iter(failures.items()))
+        raise self._no_stand_in(makeup.members[slot], failure)
+
+    def _failures(self, makeup: Makeup, made: Any) -> dict[int, Failed]:
+        """By member. A function that failed on a whole batch is given each row in a batch of its own."""
+        failures = failures_in(made)
+        if not makeup.is_batch:
+            return {0: next(iter(failures.values()))}
+        if not isinstance(made, Failed):
+            return failures
+        alone = (self._made(makeup.item_of({slot: member})) for slot, member in enumerate(makeup.members))
+        if failures := {slot: each for slot, each in enumerate(alone) if isinstance(each, Failed)}:
+            return failures
+        raise DataError(
+            f"{makeup.path[0]}: {made.cause}, in {self.label()}, but no row of the batch fails alone, "
+            f"so none can be replaced; {FOR_A_TRACEBACK}"
+        )
+
+    def _with_stand_ins(self, makeup: Makeup, failures: dict[int, Failed], made: Any) -> Mended | None:
+        """None if there is no good row to draw."""
+        members, swaps = dict(enumerate(makeup.members)), []
+        for slot, failure in failures.items():
+            for tries, other in enumerate(makeup.stand_ins(slot, self.draws, self.stage.alike)):
+                if tries == _MOST_TRIES:
+                    raise self._no_stand_in(members[slot], failure)
+                link = makeup.item_of({slot: other})
+                if not failures_in(alone := self._made(link, self._inputs_of(link, makeup.path[0]))):
+                    break
+            else:
+                return None
+            swaps.append(Swap(slot, _span_of(members[slot]), failure.cause, other))
+            members[slot] = other
+        link = makeup.item_of(members)
+        if not failures or not makeup.is_batch:
+            return Mended(alone if failures else made, link, swaps)
+        item = self._completed(link, made) or self._made(link)
+        if again := failures_in(item):
+            raise DataError(
+                f"{link}: {next(iter(again.values())).cause}, in {self.label()}, although each row of the batch "
+                f"passed alone; {FOR_A_TRACEBACK}"
+            )
+        return Mended(item, link, swaps)
+
+    def _inputs_of(self, link: Link, due: Link) -> Columns:
+        """A row that is alone in its bucket gets a stand-in from another, which is treated as it would have been."""
+        inputs = link.node.take(np.array([link.row]), link.epoch)
+        if not self.stage.alike or self.traits.batched:
+            return inputs
+        settings = due.node.take_columns(np.array([due.row]), due.epoch, list(self.stage.alike))
+        return inputs.updated({name: settings[name] for name in settings})
+
+    def _completed(self, link: Link, made: Any) -> dict[str, Any] | None:
+        """The batch, without making its good rows again. None if they do not fit now, as when its padding changed."""
+        if not self.runs_on_rows_of_batches:
+            return None
+        slots, at = np.array(list(failures_in(made))), np.array([link.row])
+        (batch,) = link.node.take(at, link.epoch).rows()
+        keys = None if self.seed is None else hash_rows(link.node.row_keys(at, link.epoch, self.seed)[0], slots)
+        with blaming(self, lambda _: str(link)):
+            new = dict(
+                zip(slots.tolist(), self.run_on_rows(batch_to_columns(batch).take(slots), keys).rows(), strict=True)
+            )
+        try:
+            return rows_as_batch(Columns.from_rows([new.get(slot, row) for slot, row in enumerate(made[ITEM])]))
+        except RowError:
+            return None
+
+    def _not_valid(self, mended: Mended, every_row: bool = False) -> Mended:
+        """Where each row is to count once, a stand-in does not."""
+        if self.traits.tail != "mask" or not isinstance(mended.item, Mapping):
+            return mended
+        item: Any = mended.item if self.traits.batched else Columns.from_rows([mended.item])
+        count = self._rows_in(mended.item)
+        flags = np.isin(np.arange(count), [swap.slot for swap in mended.swaps]) | every_row
+        item = without_loss(item, flags, Roles(self))
+        if "valid" in item:
+            valid = copy_row(item["valid"])
+            valid[flags.tolist()] = False
+            item = {**item, "valid": valid} if self.traits.batched else item.updated({"valid": valid})
+        return mended._replace(item=item if self.traits.batched else item.rows()[0])
+
+    def _no_stand_in(self, member: Link, failure: Failed) -> DataError:
+        return DataError(
+            f"too many rows fail in {self.label()}: {member}: {failure.cause}, and so did every row that was tried in "
+            f"its place; {FOR_A_TRACEBACK}"
+        )
+
+
+def _span_of(link: Link) -> Span:
+    return next(chain(link.placed(link.node.trace(link.row, link.epoch)), [Span(None, None, link.row)]))
