@@ -19,9 +19,9 @@ from .core.ragged import Ragged
 from .core.role import Role
 from .core.stage import Stage
 from .core.stream import Chunk, Context, Stream
-from .io.content import compression_of, open_content, read_ranges
+from .io.content import DamagedFile, compression_of, open_content, read_ranges
 from .io.file_format import check_columns
-from .io.paths import PathsLike
+from .io.paths import PathsLike, check_paths
 from .io.source_file import SourceFile
 from .pipe import Pipe
 from .sources.custom import Reading, Source
@@ -32,6 +32,7 @@ __all__ = [
     "Chunk",
     "Columns",
     "Context",
+    "DamagedFile",
     "DataError",
     "Format",
     "Indexed",
@@ -54,6 +55,7 @@ __all__ = [
     "check_choice",
     "check_columns",
     "check_int",
+    "check_paths",
     "compression_of",
     "import_extra",
     "lazy",

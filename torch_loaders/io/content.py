@@ -14,6 +14,12 @@ from .compression import MAGIC_BYTES, Damaged, decompressed_pieces, detect_codec
 from .source_file import SourceFile, unreadable
 
 _REQUESTS_AT_ONCE = 32
+_MOST_BETWEEN = 1 << 12  # bytes between two ranges that one request fetches
+_MOST_JOINED = 1 << 20
+
+
+class DamagedFile(DataError):
+    """The rest of a file cannot be read because of its content, and not because of the disk or the network."""
 
 
 def compression_of(file: SourceFile) -> str | None:
@@ -25,7 +31,7 @@ def compression_of(file: SourceFile) -> str | None:
 def open_content(file: SourceFile, start: int = 0) -> Iterator[BinaryIO]:
     """The file's content from byte `start` on, decompressed if it is compressed, and else seekable.
 
-    Compressed data that is damaged or cut off raises `DataError` when reading reaches it.
+    Compressed data that is damaged or cut off raises `DamagedFile` when reading reaches it.
     """
     codec = compression_of(file)
     with file.open() as raw:
@@ -50,7 +56,7 @@ class _Pieces(io.RawIOBase):
         except Damaged as error:
             self.fault = error
         if self.fault:
-            raise DataError(f"{self.path}: {self.fault}") from self.fault
+            raise DamagedFile(f"{self.path}: {self.fault}") from self.fault
         count = min(len(buffer), len(self.rest))
         buffer[:count], self.rest = self.rest[:count], self.rest[count:]
         return count
@@ -81,9 +87,26 @@ def read_ranges(ranges: Sequence[tuple[SourceFile, int, int]]) -> list[bytes]:
         except OSError as error:
             raise unreadable(file.path, error) from error
         file.check_unchanged()  # afterwards, so that no byte of a newer file passes
+
+    def fetch(run: list[int]) -> None:
+        file, first, _ = ranges[run[0]]
+        data = file.read_range(first, ranges[run[-1]][2])
+        for number in run:
+            found[number] = data[ranges[number][1] - first : ranges[number][2] - first]
+
     if requests:
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "torch_loaders-ranges") as pool:
-            replies = pool.map(lambda number: ranges[number][0].read_range(*ranges[number][1:]), requests)
-            for number, data in zip(requests, replies, strict=True):
-                found[number] = data
+            list(pool.map(fetch, _runs(ranges, requests)))
     return found
+
+
+def _runs(ranges: Sequence[tuple[SourceFile, int, int]], numbers: list[int]) -> Iterator[list[int]]:
+    """The ranges that follow one another closely enough to share a request."""
+    run = numbers[:1]
+    for number in numbers[1:]:
+        (file, start, stop), (before, _, end) = ranges[number], ranges[run[-1]]
+        if file is not before or not 0 <= start - end <= _MOST_BETWEEN or stop - ranges[run[0]][1] > _MOST_JOINED:
+            yield run
+            run = []
+        run.append(number)
+    yield run

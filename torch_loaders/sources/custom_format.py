@@ -65,7 +65,8 @@ class _CustomFormat(FileFormat):
             elif not self.listener:
                 self.counts.add(kind, count, (path, line), log=message)
 
-        return self.user.replaced(_on_note=on_note)
+        goes_on = self.on_error == "skip" and hasattr(self.user, "on_error")  # a check wants to hear of every fault
+        return self.user.replaced(_on_note=on_note, **({"on_error": "skip"} if goes_on else {}))
 
     def read(self, file: SourceFile, mark: Any = None) -> Iterator[Block]:
         done = mark or 0
