@@ -34,6 +34,7 @@ from .api import (
 from .core.errors import DataError, LoaderError, StateError, WorkerError
 from .distributed.topology import Topology
 from .frameworks.attention import cumulative_lengths
+from .media.webdataset import read_webdataset
 from .pipe import Pipe
 
 __version__ = "0.1.0"
@@ -63,6 +64,7 @@ __all__ = [
     "read_records",
     "read_text",
     "read_tokens",
+    "read_webdataset",
     "recipes",
     "sagemaker",
     "testing",
