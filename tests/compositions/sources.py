@@ -15,12 +15,14 @@ import torch_loaders as tl
 from tests.compositions.model import Model, is_list, named, numbered, only_if
 from tests.compositions.orders import permuted
 from tests.compositions.rows import FIRST_WORD, LONGEST, WORDS, Data, make_rows
+from tests.media.shards import tar_of
 from tests.transforms.references import files_in_turn
 from torch_loaders.core.permutation import derive
 
-KINDS = ["list", "arrays", "generator", "jsonl", "parquet", "saved"]
-FILES = ("jsonl", "parquet")
-INDEXED = ("list", "arrays", "saved")
+KINDS = ["list", "arrays", "generator", "jsonl", "parquet", "saved", "tars", "indexed_tars"]
+FILES = ("jsonl", "parquet", "tars")
+INDEXED = ("list", "arrays", "saved", "indexed_tars")
+TABLES = ("arrays", "parquet", "tars", "indexed_tars")
 
 
 class Source(NamedTuple):
@@ -38,7 +40,7 @@ class Source(NamedTuple):
             ]
         if self.pad_id is not None and self.answers:
             rows = list(map(self._answered, rows))
-        if self.kind in ("arrays", "parquet"):  # tables have nulls for the keys that a row lacks
+        if self.kind in TABLES:  # tables have nulls for the keys that a row lacks
             names = {name: None for row in rows for name in row}
             rows = [{name: row.get(name) for name in names} for row in rows]
         return rows
@@ -74,7 +76,7 @@ class Source(NamedTuple):
 
     def model(self):
         rows = self.rows()
-        only_if(rows or self.kind not in ("arrays", "parquet"))
+        only_if(rows or self.kind not in TABLES)
 
         def read(at):
             if self.kind in INDEXED:
@@ -150,6 +152,18 @@ class Source(NamedTuple):
 
     def _parquet(self, rows, folder):
         return tl.read_parquet(_written(folder, "parquet", _as_parquet(json.dumps(self.files(rows)))))
+
+    def _tars(self, rows, folder, indexed=False):
+        samples = [
+            [(f"{number}.{name}.json", json.dumps(value).encode()) for name, value in row.items()]
+            for number, row in enumerate(rows)
+        ]
+        shards = [tar_of(member for sample in some for member in sample) for some in self.files(samples)]
+        pipe = tl.read_webdataset(_written(folder, "tar", shards), indexed)
+        return pipe.select(**{name: f"{name}.json" for name in rows[0]})
+
+    def _indexed_tars(self, rows, folder):
+        return self._tars(rows, folder, indexed=True)
 
     def _saved(self, rows, folder):
         stamp = folder.with_suffix(".json")
