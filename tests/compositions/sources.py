@@ -19,10 +19,9 @@ from tests.media.shards import tar_of
 from tests.transforms.references import files_in_turn
 from torch_loaders.core.permutation import derive
 
-KINDS = ["list", "arrays", "generator", "jsonl", "parquet", "saved", "tars", "indexed_tars"]
-FILES = ("jsonl", "parquet", "tars")
-INDEXED = ("list", "arrays", "saved", "indexed_tars")
-TABLES = ("arrays", "parquet", "tars", "indexed_tars")
+KINDS = ["list", "arrays", "generator", "jsonl", "parquet", "saved"]
+FILES = ("jsonl", "parquet")
+INDEXED = ("list", "arrays", "saved")
 
 
 class Source(NamedTuple):
@@ -40,7 +39,7 @@ class Source(NamedTuple):
             ]
         if self.pad_id is not None and self.answers:
             rows = list(map(self._answered, rows))
-        if self.kind in TABLES:  # tables have nulls for the keys that a row lacks
+        if self.kind in ("arrays", "parquet"):  # tables have nulls for the keys that a row lacks
             names = {name: None for row in rows for name in row}
             rows = [{name: row.get(name) for name in names} for row in rows]
         return rows
@@ -65,6 +64,11 @@ class Source(NamedTuple):
         return ["id", *(name for name in ("embedding", "note") if name in self.data.extras)]
 
     @property
+    def is_in_tars(self):
+        """A third of the tables lie in tar shards, which have the same model: as a stream, or indexed."""
+        return self.kind in ("arrays", "parquet") and self.data.seed % 3 == 0
+
+    @property
     def targets(self):
         return ["labels"] * (self.data.labels == "targets")
 
@@ -76,7 +80,7 @@ class Source(NamedTuple):
 
     def model(self):
         rows = self.rows()
-        only_if(rows or self.kind not in TABLES)
+        only_if(rows or self.kind not in ("arrays", "parquet"))
 
         def read(at):
             if self.kind in INDEXED:
@@ -123,7 +127,9 @@ class Source(NamedTuple):
     def _list(self, rows, _):
         return tl.from_iterable([{name: self._typed(name, value) for name, value in row.items()} for row in rows])
 
-    def _arrays(self, rows, _):
+    def _arrays(self, rows, folder):
+        if self.is_in_tars:
+            return self._tars(rows, folder, indexed=True)
         columns = {name: [self._typed(name, row[name]) for row in rows] for name in rows[0]}
         for name, values in columns.items():
             if len({np.shape(value) for value in values}) == 1 and not any(isinstance(x, str | None) for x in values):
@@ -151,19 +157,18 @@ class Source(NamedTuple):
         return tl.read_jsonl(_written(folder, "jsonl", ["".join(some).encode() for some in self.files(lines)]))
 
     def _parquet(self, rows, folder):
+        if self.is_in_tars:
+            return self._tars(rows, folder, indexed=False)
         return tl.read_parquet(_written(folder, "parquet", _as_parquet(json.dumps(self.files(rows)))))
 
-    def _tars(self, rows, folder, indexed=False):
+    def _tars(self, rows, folder, indexed):
         samples = [
             [(f"{number}.{name}.json", json.dumps(value).encode()) for name, value in row.items()]
             for number, row in enumerate(rows)
         ]
         shards = [tar_of(member for sample in some for member in sample) for some in self.files(samples)]
-        pipe = tl.read_webdataset(_written(folder, "tar", shards), indexed)
-        return pipe.select(**{name: f"{name}.json" for name in rows[0]})
-
-    def _indexed_tars(self, rows, folder):
-        return self._tars(rows, folder, indexed=True)
+        names = {f"{name}.json": name for name in rows[0]}
+        return tl.read_webdataset(_written(folder, "tar", shards), indexed, columns=list(names)).rename(**names)
 
     def _saved(self, rows, folder):
         stamp = folder.with_suffix(".json")

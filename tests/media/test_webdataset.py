@@ -329,7 +329,7 @@ def test_all_kinds_of_field_come_through_other_steps(read, tmp_path):
     rows = items(source())
     source().save(tmp_path / "saved")
     assert items(source().cache()) == items(tl.load(tmp_path / "saved")) == rows
-    assert sorted(items(source().loader(2)), key=lambda row: row["cls"]) == rows
+    assert sorted(items(source().loader(num_workers=2)), key=lambda row: row["cls"]) == rows
     (batch,) = source().map(lambda row: {name: row[name] for name in row if "npy" not in name}).batch(6).to_torch()
     for name in ("__key__", "jpg", "json", "cls", "blob.bin.gz"):
         assert plain(batch[name]) == [row.get(name) for row in rows]
