@@ -11,7 +11,7 @@ import numpy as np
 from typing_extensions import Self
 
 from .batches import batch_to_columns, stack
-from .column import to_values
+from .column import MISSING, to_values
 from .columns import ITEM, Columns, Origin, Reader
 from .counts import Counts, Listener
 from .errors import DataError, MissingColumn, RowError, StateError, UserFailure, annotate
@@ -24,7 +24,7 @@ from .permutation import derive, hash_rows
 from .ragged import Array, Ragged
 from .resumable import Change
 from .role import SUPERVISION, TOKENS, Role
-from .roles import Roles
+from .roles import Roles, first_row
 from .search import Search
 from .stage import Stage
 from .stream import END, Chunk, Context, Position, Stream, paced
@@ -169,6 +169,15 @@ def _as_batch(rows: Columns, name: str) -> Any:
     return column if isinstance(column, np.ndarray) else stack(to_values(column), f"column {name!r}")
 
 
+def _lacking(columns: Columns, names: Collection[str]) -> Array:
+    """For each row, whether it has no value in one of these columns."""
+    lacking = np.full(len(columns), any(name not in columns for name in names))
+    for name in names:
+        if isinstance(column := columns.stored.get(name), list):
+            lacking |= [value is None or value is MISSING for value in column]
+    return lacking
+
+
 class Mapped(_Staged, Indexed, stored_as="Mapped"):
     child: Indexed
     can_remake = True
@@ -222,9 +231,18 @@ class Mapped(_Staged, Indexed, stored_as="Mapped"):
             return super().take_columns(rows, epoch, names)
         parts = []
         for some in np.split(rows, range(_ROWS_OF_FEW_COLUMNS, len(rows), _ROWS_OF_FEW_COLUMNS)):
-            made = self.made_of(self.child.take_columns(some, epoch, sorted(inputs)), some, epoch)
-            parts.append(made.keep(name for name in names if name in made))
+            found = self.child.take_columns(some, epoch, sorted(inputs))
+            odd = _lacking(found, self._first_columns.intersection(inputs))  # these may need other columns
+            usual, unusual = np.flatnonzero(~odd), np.flatnonzero(odd)
+            made = [self.made_of(found.take(usual), some[usual], epoch)] if len(usual) else []
+            made += [super().take_columns(some[unusual], epoch, names)] if len(unusual) else []
+            made = [each.keep(name for name in names if name in each) for each in made]
+            parts.append(Columns.merge(made, np.concatenate([usual, unusual])))
         return Columns.concat(parts)
+
+    @lazy
+    def _first_columns(self) -> frozenset[str]:
+        return frozenset(first_row(self.child))
 
     @lazy
     def _inputs(self) -> dict[tuple[str, ...], Collection[str] | None]:

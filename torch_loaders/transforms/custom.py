@@ -38,7 +38,10 @@ class Transform(Recipe):
         raise NotImplementedError(f"{type(self).__name__} must define __call__")
 
     def reads(self, present: Collection[str]) -> Collection[str] | None:
-        """The only columns that it needs for `writes`, in a pipe whose first row has `present`. None is all."""
+        """The only columns that it needs for `writes`, in a pipe whose first row has `present`. None is all.
+
+        A row that has no value in one of those that the first row has comes with all its columns.
+        """
         return None
 
     def label(self) -> str:
