@@ -174,7 +174,11 @@ class MapBatches(Map):
                 f"the function returned {len(mapped)} rows for {len(columns)}; "
                 "to drop or add rows use filter() or flat_map()"
             )
-        mapped = mapped.take(np.arange(len(mapped)))  # a copy: the function may use its arrays again
+        # The function may use its arrays again, so they are copied, unless that was done to stack a list of them.
+        lists = [name for name in result if isinstance(result[name], list)] if isinstance(result, Mapping) else []
+        stacked = {name for name in lists if isinstance(mapped.stored[name], np.ndarray)}
+        copies = mapped.keep(name for name in mapped if name not in stacked).take(np.arange(len(mapped)))
+        mapped = mapped.updated(copies.stored, copies.dtypes)
         for name, column in mapped.stored.items():
             if isinstance(column, list):
                 column[:] = copy_row(column)
