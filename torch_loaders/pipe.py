@@ -256,6 +256,7 @@ class Pipe(IterableDataset[Any]):
         scale: Sequence[float] = (0.08, 1.0),
         ratio: Sequence[float] = (3 / 4, 4 / 3),
         interpolation: str = "bilinear",
+        draft: bool = True,
         max_pixels: int = 80_000_000,
         max_failed: float = 0.25,
         workers: int = 0,
@@ -265,6 +266,7 @@ class Pipe(IterableDataset[Any]):
 
         `size` is a side, (height, width), or a column that holds one. `crop` is "center", "random" (within `scale` and
         `ratio`) or None. Crops and flips depend on `seed`, the epoch and the row alone. `on_error` is as for `map`.
+        With `draft`, a large image is decoded at a reduced size, which is quicker and changes the pixels slightly.
 
         >>> photos = tl.from_iterable([{"image": np.zeros((30, 40), np.uint8)}])
         >>> photos.decode_images(size=(6, 8))[0]["image"].shape
@@ -272,7 +274,7 @@ class Pipe(IterableDataset[Any]):
         """
         from .media.decode import DecodeImages
 
-        step = DecodeImages(column, size, crop, flip, seed, scale, ratio, interpolation, max_pixels)
+        step = DecodeImages(column, size, crop, flip, seed, scale, ratio, interpolation, draft, max_pixels)
         return self.then(step, on_error=on_error, max_failed=max_failed, workers=workers, processes=processes)
 
     def aspect_buckets(self, sizes: int | Iterable[Sequence[int]] | None = None, *, column: str = "image") -> Pipe:

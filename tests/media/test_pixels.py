@@ -50,7 +50,11 @@ def test_every_crop_is_close_to_the_full_size_route(format, orientation, boxes):
     for height, width in [(48, 56), (112, 72), (150, 200), (400, 300)]:  # JPEGs at an eighth, a quarter, half and whole
         for crop, box in {"center": covering_box(whole, height, width), None: None, "random": "drawn"}.items():
             found = decoded(data, size=(height, width), crop=crop, seed=orientation + height)
-            assert_close(found, whole.resize((width, height), Image.BILINEAR, boxes[-1] if box == "drawn" else box))
+            expected = whole.resize((width, height), Image.BILINEAR, boxes[-1] if box == "drawn" else box)
+            assert_close(found, expected)
+            if height == 48:
+                found = decoded(data, size=(height, width), crop=crop, seed=orientation + height, draft=False)
+                assert distance(found, expected).max() <= 1
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "lanczos"])

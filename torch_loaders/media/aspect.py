@@ -37,8 +37,9 @@ class AspectBuckets(Transform):
         count = len(next(iter(columns.values()), ()))
         stated = [columns.get(side, [None] * count) for side in _SIDES]
         sides = np.array(stated, float).T  # None becomes NaN
-        if columns.keys() & places_of(self.column) or not columns.keys() >= set(_SIDES):
-            for row in np.flatnonzero(np.isnan(sides).any(axis=1)).tolist():
+        has_images = columns.keys() & places_of(self.column) or not columns.keys() >= set(_SIDES)
+        for row in np.flatnonzero(np.isnan(sides).any(axis=1)).tolist() if has_images else ():
+            if stated[0][row] is None or stated[1][row] is None:
                 sides[row] = self._from_header({name: values[row : row + 1] for name, values in columns.items()})
         sides[~(np.isfinite(sides) & (sides > 0)).all(axis=1)] = 1
         return columns | {"size": self._nearest(sides[:, :1], sides[:, 1:])}

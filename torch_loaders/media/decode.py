@@ -27,19 +27,21 @@ class DecodeImages(Transform):
         scale: Sequence[float],
         ratio: Sequence[float],
         interpolation: str,
+        draft: bool,
         max_pixels: int,
     ) -> None:
         if not isinstance(column, str):
             raise TypeError(f"column must be a column's name, not {column!r}; for a size write size={column!r}")
         check_choice("crop", crop, ("center", "random", None))
         check_choice("flip", flip, (False, True))
+        check_choice("draft", draft, (False, True))
         check_choice("interpolation", interpolation, INTERPOLATIONS)
         if crop == "random" and size is None:
             raise ValueError('crop="random" needs a size')
         self.column, self.crop, self.flip, self.interpolation = column, crop, bool(flip), interpolation
         self.size = size if size is None or isinstance(size, str) else _checked_size("size", size)
         self.scale, self.ratio = _checked_range("scale", scale, 1), _checked_range("ratio", ratio, math.inf)
-        self.max_pixels = check_int("max_pixels", max_pixels, 1)
+        self.draft, self.max_pixels = bool(draft), check_int("max_pixels", max_pixels, 1)
         seed = check_int("seed", seed, None)
         self.seed = seed if crop == "random" or flip else None
         readable_formats()  # says at once if Pillow is missing, and loads its plugins before any fork
@@ -107,19 +109,19 @@ class DecodeImages(Transform):
         decoded = None if encoded else as_image(value)
         try:
             image = open_bytes(value) if decoded is None else decoded
-            upright = self._within_limit(displayed_size(image), "has")
+            self._check_limit(upright := displayed_size(image), "has")
             box, target = self._geometry(upright, size, draws[1:])
             flip = self.flip and draws[0] < 0.5
-            return render(image, box, self._within_limit(target, "would have"), flip, self.interpolation, encoded)
+            self._check_limit(target, "would have")
+            return render(image, box, target, flip, self.interpolation, self.draft, own=encoded)
         except (BadImage, MemoryError):
             raise
         except Exception as error:  # Pillow reports damage with errors of many classes
             raise BadImage(str(error) or type(error).__name__) from error
 
-    def _within_limit(self, size: Size, verb: str) -> Size:
+    def _check_limit(self, size: Size, verb: str) -> None:
         if size[0] * size[1] > self.max_pixels:
             raise BadImage(f"it {verb} {size[0]} x {size[1]} pixels, more than max_pixels={self.max_pixels}")
-        return size
 
     def _geometry(self, upright: Size, size: Any, draws: list[float]) -> tuple[Box, Size]:
         if size is None:

@@ -69,7 +69,7 @@ def as_image(value: Any) -> Image:
     """A PIL image of pixels that are already decoded."""
     if isinstance(value, pillow().Image):
         return value
-    if not hasattr(value, "shape"):
+    if not getattr(value, "ndim", 0):
         raise TypeError(f"an image must be a path, bytes, a PIL image or an array, not {value!r:.60}")
     array = np.asarray(value)
     if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (1,), (3,), (4,)):

@@ -28,8 +28,8 @@ _BITS_PER_SAMPLE = 258
 _REDUCING_GAP = 2.0  # whole blocks of pixels are averaged first, while twice the target's size remains
 
 
-def render(image: Image, box: Box, target: Size, flip: bool, interpolation: str, draft: bool) -> np.ndarray:
-    """`box` of the upright image at size `target`. With `draft`, `image` may be changed to decode fewer pixels.
+def render(image: Image, box: Box, target: Size, flip: bool, interpolation: str, draft: bool, own: bool) -> np.ndarray:
+    """`box` of the upright image at size `target`. `draft` allows short cuts, which change an image that is our `own`.
 
     The image is turned and flipped last, when it is small.
     """
@@ -40,11 +40,11 @@ def render(image: Image, box: Box, target: Size, flip: bool, interpolation: str,
     box = as_stored(box, upright, orientation)
     if orientation in ON_ITS_SIDE:
         target = target[1], target[0]
-    if draft:
+    if draft and own:
         box = _drafted(image, box, target)
     image.load()
     method = pillow().Resampling[interpolation.upper()]
-    image = _grey_or_rgb(image).resize(target, method, box, _REDUCING_GAP)
+    image = _grey_or_rgb(image).resize(target, method, box, _REDUCING_GAP if draft else None)
     if turn := _TO_UPRIGHT.get(_MIRRORED[orientation] if flip else orientation):
         image = image.transpose(pillow().Transpose[turn])
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
