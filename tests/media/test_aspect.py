@@ -5,7 +5,8 @@ import pytest
 
 import torch_loaders as tl
 from tests.media.photos import encoded, images, photo
-from torch_loaders.media import aspect
+from tests.support import plain
+from torch_loaders.media import aspect, decode
 from torch_loaders.media.aspect import sizes_around
 
 SIZES = [(8, 16), (12, 12), (16, 8)]
@@ -71,6 +72,50 @@ def test_sides_spare_the_images_and_each_is_decoded_to_its_size(monkeypatch):
     rows = [{"image": WIDE, "width": 40, "height": 20}, {"image": TALL, "width": 20, "height": 40}]
     pipe = tl.from_iterable(rows).aspect_buckets(SIZES).decode_images(size="size")
     assert [row["image"].shape for row in pipe] == [(8, 16, 3), (16, 8, 3)]
+
+
+@pytest.mark.parametrize("sized_first", [True, False])
+def test_rows_with_and_without_sides_are_planned_as_they_are_read(sized_first):
+    sized = [{"image": WIDE, "width": 40, "height": 20}] * 2 + [{"image": TALL, "width": None, "height": None}] * 2
+    parts = [tl.from_iterable(sized), tl.from_iterable([{"image": TALL}, {"image": WIDE}, {"image": SQUARE}] * 2)]
+    pipe = tl.concat(parts if sized_first else parts[::-1]).aspect_buckets(SIZES)
+    expected = [SIZES[[WIDE, SQUARE, TALL].index(row["image"])] for row in pipe]
+    assert sizes_of(pipe) == sizes_of(pipe[row] for row in range(10)) == expected
+    batches = pipe.decode_images(size="size").select("image", "size").bucket(size=4, by="size")
+    assert sorted(batch["image"].shape for batch in batches) == [(2, 12, 12, 3), (4, 8, 16, 3), (4, 16, 8, 3)]
+
+
+@pytest.mark.parametrize("sides", [True, False])
+def test_decoding_before_or_after_bucket_gives_the_same_and_plans_without_pixels(sides, monkeypatch):
+    shapes = [(20 + 7 * n % 25, 20 + 11 * n % 25) for n in range(20)]
+    rows = [{"image": encoded(photo(w, h))} | ({"width": w, "height": h} if sides else {}) for w, h in shapes]
+    pipe, options = tl.from_iterable(rows).aspect_buckets(SIZES).shuffle(0), {"size": "size"}
+    before = pipe.decode_images(**options).bucket(size=3, by="size").shard(1, 2)
+    after = pipe.bucket(size=3, by="size").shard(1, 2).decode_images(**options)
+    with monkeypatch.context() as patch:
+        calls, render = [], decode.render
+        patch.setattr(decode, "render", lambda *given, own: calls.append(1) or render(*given, own))
+        assert len(before) == len(after) >= 3
+        assert len(calls) <= 1
+    assert plain(list(before)) == plain(batches := list(after))
+    assert all(batch["image"].shape[1:3] == tuple(size) for batch in batches for size in batch["size"])
+
+
+def test_any_number_of_ranks_sees_the_same_crops_and_stand_ins():
+    shapes = [(20 + 7 * n % 25, 20 + 11 * n % 25) for n in range(48)]
+    rows = [
+        {"image": encoded(photo(w, h))[: -200 if n % 16 == 5 else None], "id": n} for n, (w, h) in enumerate(shapes)
+    ]
+
+    def steps(rank, ranks):
+        pipe = tl.from_iterable(rows).aspect_buckets(SIZES).shuffle(0).bucket(size=2, by="size").shard(rank, ranks)
+        return plain(list(pipe.decode_images(size="size", crop="random", flip=True, on_error="replace")))
+
+    alone = steps(0, 1)
+    assert {id for batch in alone for id in batch["id"]} == set(range(48)) - {5, 21, 37}
+    assert all(list(np.shape(batch["image"])[1:3]) == size for batch in alone for size in batch["size"])
+    together = [batch for step in zip(*(steps(rank, 3) for rank in range(3)), strict=True) for batch in step]
+    assert together == alone[: len(alone) // 3 * 3]
 
 
 def test_the_size_is_not_taken_for_tokens():
