@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 import torch_loaders as tl
-from tests.compositions import bad_rows, batches, maps, objectives, orders, packing, padding_free, tokens
+from tests.compositions import bad_rows, batches, images, maps, objectives, orders, packing, padding_free, tokens
 from tests.compositions import functions as f
 
 
@@ -83,6 +83,13 @@ STEPS = {
         {"fn": FAILING, "laps": (1, 2, None), "tail": ("drop", "wrap", "uneven"), "size": (None, None, 1)},
         bad_rows.replace_after_shard,
     ),
+    "decode_images": Step(
+        1.5,
+        images.decode_images,
+        {"size": (2, (1, 3)), "crop": ("center", "random", None), "flip": FLAGS, "seed": SEEDS, "workers": [0, 0, 2]},
+        images.with_photos("decode_images"),
+    ),
+    "aspect_buckets": Step(1, images.aspect_buckets, {"sizes": images.SIZES}, images.with_photos("aspect_buckets")),
     "filter": Step(1.5, maps.filter, {"fn": edits(f.most, constants=(3, 4, 7))}),
     "flat_map": Step(1, maps.flat_map, {"fn": edits(f.copies)}),
     "apply": Step(1, maps.apply, {"fn": edits(f.swap_pairs)}),
