@@ -1,12 +1,14 @@
 import glob
 import os
 import pickle
+import random
+import re
 from pathlib import Path
 
 import pytest
 
 from torch_loaders.core.errors import DataError
-from torch_loaders.io.paths import check_paths, expand_paths
+from torch_loaders.io.paths import check_paths, expand_paths, natural_key
 
 
 @pytest.fixture
@@ -130,3 +132,14 @@ def test_a_source_file_reads_ranges_and_notices_changes(tmp_path):
     path.write_bytes(b"012")
     with pytest.raises(DataError, match="shrunk"):
         file.read_range(0, 10)
+
+
+def test_natural_order_compares_folder_by_folder_and_numbers_by_value():
+    def obvious(path):
+        names = (re.split("([0-9]+)", name) for name in path.split("/"))
+        return [[int(part) if at % 2 else part for at, part in enumerate(parts)] for parts in names], path
+
+    draw = random.Random(0)
+    paths = ["".join(draw.choices("/////00129 -.aZé\1", k=draw.randrange(8))) for _ in range(20_000)]
+    paths += [f"a{'9' * length}{end}" for length in range(40, 55) for end in ("", "/1")]
+    assert sorted(paths, key=natural_key) == sorted(paths, key=obvious)

@@ -10,7 +10,7 @@ import operator
 import os
 import re
 import stat
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from importlib import import_module
 from typing import Any, TypeAlias
 
@@ -20,7 +20,7 @@ from .braces import expand_braces, has_braces, may_match
 from .partitions import partition_of, with_types
 from .source_file import SourceFile, is_data, unreadable
 
-__all__ = ["PathsLike", "SourceFile", "check_paths", "expand_paths", "is_url", "natural_key"]
+__all__ = ["PathsLike", "SourceFile", "check_paths", "expand_paths", "files_in", "is_url", "natural_key"]
 
 PathsLike: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _Entries: TypeAlias = Callable[[str], tuple[list[str], list["os.DirEntry[str]"]]]
@@ -84,7 +84,7 @@ def _in_order(path: str, found: list[SourceFile]) -> list[SourceFile]:
 
 def _list_braces(path: str, options: dict[str, Any]) -> list[SourceFile]:
     """The files of the entries that braces stand for, each once. Empty if the braces are part of names that exist."""
-    from_url = import_module(".remote_braces", __package__) if is_url(path) else None
+    from_url = import_module(".many_urls", __package__) if is_url(path) else None
     root = from_url.existing_start(path, options) if from_url else _existing_start(path)
     if not has_braces(path[len(root) :]):
         return []
@@ -114,10 +114,38 @@ def _list_each(root: str, paths: list[str]) -> Generator[dict[str, SourceFile], 
         yield {file.path: file for file in found}
 
 
-def natural_key(path: str) -> tuple[list[list[Any]], str]:
-    """Sorts part-2 before part-10, in every locale alike."""
-    names = map(_DIGITS.split, path.replace(os.sep, "/").split("/"))
-    return [[int(part) if index % 2 else part for index, part in enumerate(parts)] for parts in names], path
+def files_in(
+    folders: Sequence[str], wanted: Callable[[str], bool], storage_options: dict[str, Any] | None = None
+) -> list[SourceFile]:
+    """The files right in these local or remote folders whose names are `wanted`. A web server's folders hold none."""
+    files = [
+        SourceFile.local(entry.path)
+        for folder in folders
+        for entry in (() if is_url(folder) else _entries(folder)[1])
+        if wanted(entry.name) and is_data(entry.name) and not entry.is_dir()
+    ]
+    if urls := list(filter(is_url, folders)):
+        from .many_urls import list_folders
+
+        files += list_folders(urls, wanted, storage_options or {})
+    return files
+
+
+def natural_key(path: str) -> tuple[str, str]:
+    """Sorts part-2 before part-10, folder by folder, in every locale alike."""
+    folder, slash, name = path.replace(os.sep, "/").rpartition("/")
+    return _folder_key(folder + slash) + _DIGITS.sub(_number_key, name), path
+
+
+@functools.lru_cache(256)
+def _folder_key(folder: str) -> str:
+    return _DIGITS.sub(_number_key, folder).replace("/", "\0\0")
+
+
+def _number_key(digits: re.Match[str]) -> str:
+    """After the end of a name and before any other character; then shorter numbers first. Text sorts fastest."""
+    number = digits[0].lstrip("0")
+    return f"\0\1{chr(256 + len(number))}{number}"
 
 
 def _existing_start(path: str) -> str:

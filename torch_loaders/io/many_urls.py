@@ -1,4 +1,4 @@
-"""Listing the many URLs that braces stand for: a folder once for all names in it, and other requests side by side."""
+"""Listing many URLs, such as braces stand for: a folder once for all names in it, and other requests side by side."""
 
 from __future__ import annotations
 
@@ -7,15 +7,16 @@ import glob
 import os
 import re
 from collections import defaultdict
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from ..core.errors import DataError
 from .braces import fixed_start, has_braces, may_match
+from .file_format import logger
 from .partitions import partition_of
 from .remote import fits, from_info, is_permanent, listing_filesystem, look_up, matching, retrying, split_chain, within
-from .source_file import SourceFile
+from .source_file import SourceFile, is_data
 
 _REQUESTS_AT_ONCE = 32
 _WORTH_A_LISTING = 8  # names in one folder
@@ -150,3 +151,30 @@ def list_each(root: str, urls: list[str], options: dict[str, Any]) -> Generator[
             each: Any = pool.map if folders[some[0].folder].fs.async_impl else map
             list(each(_Folder.list_once, new.values()))
             yield from each(lambda form: folders[form.folder].files(form), some)
+
+
+def list_folders(urls: list[str], wanted: Callable[[str], bool], options: dict[str, Any]) -> list[SourceFile]:
+    """The files right in these folders whose names are `wanted`."""
+
+    def files(folder: _Folder) -> list[SourceFile]:
+        caches, _, outer = split_chain(folder.url)
+        try:
+            listing = retrying(folder.url, lambda: folder.fs.ls(folder.name, detail=True))
+        except DataError as error:
+            if not isinstance(error.__cause__, PermissionError):
+                raise
+            logger.warning("%s, so files beside those that were named are not found", error)
+            return []
+        found = {info["name"]: info for info in listing if info["type"] != "directory"}
+        return [
+            from_info(folder.fs, caches + folder.fs.unstrip_protocol(path) + outer, found[path], options)
+            for path in sorted(found)
+            if wanted(name := path.rpartition("/")[2]) and is_data(name)
+        ]
+
+    folders = [_Folder(url, [], options) for url in urls if not split_chain(url)[1].startswith(_HTTP)]
+    for folder in folders:
+        folder.fs.invalidate_cache()
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        each: Any = pool.map if all(folder.fs.async_impl for folder in folders) else map
+        return [file for found in each(files, folders) for file in found]
