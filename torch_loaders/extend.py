@@ -19,9 +19,10 @@ from .core.ragged import Ragged
 from .core.role import Role
 from .core.stage import Stage
 from .core.stream import Chunk, Context, Stream
+from .formats.tables import read_table
 from .io.content import DamagedFile, compression_of, open_content, read_ranges
 from .io.file_format import check_columns
-from .io.paths import PathsLike, check_paths
+from .io.paths import PathsLike, check_paths, files_in
 from .io.source_file import SourceFile
 from .pipe import Pipe
 from .sources.custom import Reading, Source
@@ -57,12 +58,14 @@ __all__ = [
     "check_int",
     "check_paths",
     "compression_of",
+    "files_in",
     "import_extra",
     "lazy",
     "node_of",
     "node_step",
     "open_content",
     "read_ranges",
+    "read_table",
     "stored_indexes",
 ]
 

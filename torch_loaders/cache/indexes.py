@@ -48,14 +48,16 @@ def stored_indexes(
     *,
     version: int = 1,
     threads: int = 1,
+    folder: str | None = None,
 ) -> list[Mapping[str, Array]]:
     """`build(files)` for each group of files: arrays of numbers, which are kept in the cache folder until one changes.
 
     `kind` names them in listings, and with `version` must stand for all else that they depend on. The first array
     should have an entry for each row. Processes that ask at once divide the groups. No array may be written to.
+    Listings show them under `folder`, or else under the folder that the files of each group share.
     """
     shelves = _Shelves(kind, version)
-    slots = [_Slot(shelves, files, number < _MOST_MAPPED) for number, files in enumerate(groups)]
+    slots = [_Slot(shelves, files, number < _MOST_MAPPED, folder) for number, files in enumerate(groups)]
     found: list[Any] = [slot.read() for slot in slots]
     for wait in (False, True):  # first those that no other process is at
         missing = [number for number, index in enumerate(found) if index is None]
@@ -108,10 +110,10 @@ class _Shelves:
 class _Slot:
     """The place of one group's index. It goes by the paths alone, so a new index takes the place of a stale one."""
 
-    def __init__(self, shelves: _Shelves, files: Sequence[SourceFile], may_map: bool) -> None:
+    def __init__(self, shelves: _Shelves, files: Sequence[SourceFile], may_map: bool, folder: str | None) -> None:
         self.files, self.may_map = files, may_map
         paths = [file.path for file in files]
-        shelf, self.lease = shelves.of(shared_folder(paths))
+        shelf, self.lease = shelves.of(folder or shared_folder(paths))
         self.path = shelf / f"{hash_texts(*paths)}.index"
         self.stamp = hash_texts(str(shelves.version), *(file.stamp for file in files))
 

@@ -80,6 +80,7 @@ class Indexed(Resumable):
     """A source defines `length` and `take`. A node that does index arithmetic defines `plan` in place of `take`."""
 
     has_endless_tape = False  # whether `tape` works although the node is endless
+    opens_every_file = True  # of a source, to learn its length; else `opens_slowly` says what that costs
     piece_start = 0  # of a piece: the number that its first row has in the whole
     item_limit = ENDLESS  # it gives no more items than this, however long its child is
 

@@ -16,6 +16,7 @@ from ..core.batches import batch_to_columns
 from ..core.column import copy_row
 from ..core.columns import Columns, Span
 from ..core.counts import Counts, Listener
+from ..core.cuts import cuts_by_name, default_rows
 from ..core.errors import DataError, RowError, annotate
 from ..core.indexed import Indexed
 from ..core.node import Node, Recipe, Traits, lazy
@@ -25,6 +26,8 @@ from ..core.search import Search
 from ..io.paths import PathsLike, check_paths, expand_paths, is_url
 from ..io.source_file import SourceFile
 from .files import FileSource, describe_files
+
+_MOST_PARTS = 8192
 
 
 class Reading(Recipe):
@@ -129,6 +132,13 @@ class Source(Reading):
         """The rows for which `locate` gives this line of a listed file. With None, `find` asks about every row."""
         return None
 
+    def part(self, rows: Array) -> tuple[Source, Sequence[SourceFile]]:
+        """For a source of many small files: one of these rows alone, and the listed files that it is to have.
+
+        A cache is then cut into such parts by what `locate` names, and keeps those that a change leaves as they were.
+        """
+        raise NotImplementedError
+
 
 class CustomRows(FileSource, Indexed, stored_as="CustomRows"):
     def __init__(self, source: Source) -> None:
@@ -165,6 +175,10 @@ class CustomRows(FileSource, Indexed, stored_as="CustomRows"):
     @lazy
     def _length(self) -> int | None:
         return None  # until it has been asked for
+
+    @property
+    def opens_every_file(self) -> bool:  # type: ignore[override]
+        return type(self.source).opens_slowly is Source.opens_slowly
 
     def opens_slowly(self) -> bool:
         return self._length is None and ask(self.opened, "opens_slowly")
@@ -204,7 +218,7 @@ class CustomRows(FileSource, Indexed, stored_as="CustomRows"):
 
     def trace(self, row: int, epoch: int) -> list[Span]:
         file, line = self.opened.locate(row) or (None, None)
-        return [Span(file, line, row)]
+        return [Span(file, line, self.piece_start + row)]
 
     def sought_rows(self, search: Search) -> Array | None:
         if type(self.source).rows_at is Source.rows_at:
@@ -234,18 +248,39 @@ class CustomRows(FileSource, Indexed, stored_as="CustomRows"):
 
     def order(self) -> str:
         content = [self.identity] if self.paths else []
-        return f"{type(self.source).__name__}{[self.length, *content, ask(self.source, 'state_settings')]}"
+        return f"{type(self.source).__name__}{[self.length, *content, ask(self.opened, 'state_settings')]}"
 
     def key(self) -> Any:
         source = self.source
         if self.storage_options:  # credentials come and go, and the files themselves are in the key
             source = source.replaced(storage_options=None)
-        if source.file_by_file:  # a file's part serves any list of paths that it is in
+        if source.file_by_file or self.is_partition:  # a file's part serves any list of paths that it is in
             source = source.replaced(files=(), storage_options=None)
-        return source, files_in_key(source, self.files)
+        return source, files_in_key(source, self.files), ask(self.opened, "state_settings")
 
     def partitions(self) -> list[Node]:
         return super().partitions() if self.source.file_by_file and self.files else [self]
+
+    @property
+    def _has_parts(self) -> bool:
+        return inspect.isfunction(part := type(self.source).part) and part is not Source.part
+
+    def piece_cuts(self, rows: int | None) -> list[int]:
+        if not self._has_parts:
+            return super().piece_cuts(rows)
+        places = (self.opened.locate(row) or ("", 0) for row in range(self.length))
+        names = (f"{'/'.join(path.rsplit('/', 2)[-2:])} {line}" for path, line in places)
+        return cuts_by_name(names, rows or default_rows(self.length, _MOST_PARTS, 8))
+
+    def piece_between(self, start: int, stop: int) -> Indexed:
+        part = self.only_rows(np.arange(start, stop))
+        return super().piece_between(start, stop) if part is None else part.replaced(piece_start=start)
+
+    def only_rows(self, rows: Array) -> Indexed | None:
+        if not self._has_parts:
+            return None
+        source, files = self.opened.part(rows)
+        return self.replaced(source=source, listed=list(files), is_partition=True, piece_start=0)
 
 
 def names_a_file(error: Exception, files: Sequence[SourceFile]) -> bool:
