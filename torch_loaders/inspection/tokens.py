@@ -11,7 +11,7 @@ from ..core.batches import rows_to_look_at
 from ..core.column import is_tensor
 from ..core.node import Node
 from ..core.ragged import Array
-from ..core.role import IGNORED, OTHER, SHIFTED, TOKENS
+from ..core.role import IGNORED, OTHER, SHIFTED, TOKENS, by_name
 from ..core.roles import Roles
 from ..tokenize.stage import TokenizerStage
 from ..transforms.tokens.groups import has_boundaries
@@ -73,6 +73,7 @@ def token_groups(row: Any, node: Node) -> list[Tokens]:
     """
     named = row.items() if isinstance(row, Mapping) else ()
     found = {name: ids for name, value in named if isinstance(name, str) and (ids := as_ids(value)) is not None}
+    found = {name: ids for name, ids in found.items() if node.declared(name, False) != OTHER or by_name(name)}
     roles = {name: role for name in found if (role := Roles(node).of(name, guess=False))}
     if not found:
         return []
