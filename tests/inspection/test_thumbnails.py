@@ -155,3 +155,10 @@ def test_a_summary_gives_the_sizes_of_images_and_the_lengths_of_captions():
     decoded = tl.from_arrays({"image": np.zeros((300, 4, 8, 3), np.uint8)}).summary()
     assert decoded.images == {("", "image"): {(8, 4): 256}} and not decoded.documents
     assert "no text" not in repr(decoded)
+
+
+def test_the_size_of_a_bucket_is_not_taken_for_tokens():
+    pipe = tl.from_dataset([{"image": encoded(), "width": 400, "height": 200}] * 2).aspect_buckets([(32, 64)])
+    pipe = pipe.bucket(size=2, by="size").decode_images(size="size")
+    assert "token" not in f"{pipe.head()}{pipe.summary()}" and "[size] 32 64" in repr(pipe.head())
+    assert {column.role for column in pipe.schema().values()} == {"other"}

@@ -103,7 +103,7 @@ class _Costs:
             return reason
         if not isinstance(node, Indexed):
             return None
-        if len(node.source_files()) > _MOST_FILES:
+        if node.opens_every_file and len(node.source_files()) > _MOST_FILES:
             return f"{len(node.source_files()):,} files would be opened"
         if node.opens_slowly():
             return "the files would be indexed"

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.node import Node
+from ..core.role import OTHER
 from ..transforms.tokens.groups import Grouping
 from .display import Block, Report, Table
 
@@ -41,7 +42,7 @@ def schema(node: Node) -> Schema:
         dtypes = " | ".join(sorted(set(map(_dtype_of, values))))
         shapes = [tuple(getattr(value, "shape", ())) for value in values if value is not None]
         shape = tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in itertools.zip_longest(*shapes))
-        if group := grouped.get(name):
+        if (group := grouped.get(name)) and node.declared(name, False) != OTHER:
             columns[name] = ColumnSchema(dtypes, shape, group.roles[name].kind, group.head)
         else:
             columns[name] = ColumnSchema(dtypes, shape, "class" if name == "labels" else "other", None)
