@@ -34,6 +34,7 @@ from .api import (
 from .core.errors import DataError, LoaderError, StateError, WorkerError
 from .distributed.topology import Topology
 from .frameworks.attention import cumulative_lengths
+from .media.image_folder import image_classes, read_images
 from .media.webdataset import read_webdataset
 from .pipe import Pipe
 
@@ -53,11 +54,13 @@ __all__ = [
     "from_dataset",
     "from_huggingface",
     "from_iterable",
+    "image_classes",
     "list_files",
     "load",
     "mix",
     "read_csv",
     "read_hdf5",
+    "read_images",
     "read_jsonl",
     "read_megatron",
     "read_parquet",
