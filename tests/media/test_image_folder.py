@@ -66,7 +66,8 @@ def test_classes_are_numbered_by_plain_sorted_names():
         {"image": name, "label": classes.index(name.split("/")[1])} for name in names[1:3] + names[:1] + names[3:]
     ]
     assert rows_of("d") == rows_of("d/") == rows_of(Path("d")) == expected
-    assert next(iter(tl.read_images("d").batch(7)))["label"].dtype == np.int64
+    pipe = tl.read_images("d").batch(7)
+    assert next(iter(pipe))["label"].dtype == np.int64 and pipe.counts == {"empty_classes": 1}
 
 
 @pytest.mark.parametrize(

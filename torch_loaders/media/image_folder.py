@@ -182,6 +182,9 @@ class ImageFolder(Source):
         found = find_classes(sorted(examples), roots, given, examples.__getitem__)
         if found.names:
             values["label"] = np.array([found.labels[folder] for folder in folders], np.int64)
+        if not self.classes and (empty := set(range(len(found.names))) - set(found.labels.values())):
+            names = [f"the folder {found.names[label]!r}" for label in sorted(empty)]
+            self._note_all("empty_classes", names, "numbered as a class, though it holds no image")
         if found.splits:
             values.setdefault("split", [found.splits[folder] for folder in folders])
         return Layout({"image": np.array(rows, np.int64), **others}, captions, values, found.names)
