@@ -10,7 +10,7 @@ from ...core.columns import Columns, Reader
 from ...core.errors import DataError, RowError
 from ...core.indexed import Indexed, Link
 from ...core.mapped import blaming
-from ...core.node import lazy
+from ...core.node import Recipe, lazy
 from ...core.once import Once
 from ...core.permutation import derive
 from ...core.ragged import Array
@@ -32,6 +32,14 @@ class _Plan(NamedTuple):
     dropped: int  # rows
 
 
+class _Plans(Recipe):
+    """Shared by the copies of a node in one process, so that a new pass or a look at the pipe plans nothing again."""
+
+    @lazy
+    def latest(self) -> dict[Any, _Plan]:
+        return {}
+
+
 class KeyedBucket(Keyed, Indexed, stored_as="KeyedBucket"):
     child: Indexed
     state_advice = "bucket() now finds other keys or costs: use the data that the run began with, or begin a new epoch"
@@ -39,7 +47,7 @@ class KeyedBucket(Keyed, Indexed, stored_as="KeyedBucket"):
     def __init__(self, child: Any, rule: Rule, columns: Any) -> None:
         check_finite(child, "bucket()")
         super().__init__(child, rule, columns)
-        self.once = Once()
+        self.once, self.plans = Once(), _Plans()
         self.steady  # noqa: B018
         if rule.counts_tokens:
             check_known_lengths(child, "bucket()")
@@ -113,7 +121,7 @@ class KeyedBucket(Keyed, Indexed, stored_as="KeyedBucket"):
 
         if not self.child.traits.same_rows:
             return self._length_of_any_rows()
-        return int(self.once.get((self.census.digest, self.child.signature()), count)[0])
+        return int(self.once.get(self._rows_key, count)[0])
 
     def _length_of_any_rows(self) -> int:
         """A number of batches that can be made however the rows fall to the keys: the most, or the fewest full ones."""
@@ -129,14 +137,14 @@ class KeyedBucket(Keyed, Indexed, stored_as="KeyedBucket"):
         return -((keys * (size - 1) - rows) // size)
 
     @lazy
-    def _plans(self) -> dict[int, _Plan]:
-        return {}
+    def _rows_key(self) -> str:
+        return repr((self.census.digest, self.child.signature()))
 
     def _plan_in(self, epoch: int) -> _Plan:
-        epoch, plans = epoch if self.traits.random else 0, self._plans
-        if (plan := plans.get(epoch)) is None:
-            plan = self._make_plan(epoch)
-            self._plans = dict([*plans.items(), (epoch, plan)][-2:])  # two, for a read that straddles an epoch's end
+        key, plans = (self._rows_key, epoch if self.traits.random else 0), self.plans.latest
+        if (plan := plans.get(key)) is None:
+            plan = self._make_plan(key[1])
+            self.plans.latest = dict([*plans.items(), (key, plan)][-2:])  # two, for a read across an epoch's end
         return plan
 
     def _make_plan(self, epoch: int) -> _Plan:
@@ -148,6 +156,11 @@ class KeyedBucket(Keyed, Indexed, stored_as="KeyedBucket"):
         batches = slots.halved_until(batches, self.length, derive("halves", epoch))
         batches = slots.in_order(batches, key).take(np.arange(self.length))
         return _Plan(slots, batches, len(numbers) - int(batches.sizes.sum()))
+
+    def resumed(self, position: Any, epoch: int) -> Indexed:
+        if not self.length:  # so no batch will be planned
+            self.counts.add("dropped_rows", self.child.length, ("epoch", epoch))
+        return super().resumed(position, epoch)
 
     def plan(self, rows: Array, epoch: int) -> Reader:
         slots, batches, dropped = self._plan_in(epoch)
