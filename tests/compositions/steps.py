@@ -6,7 +6,18 @@ from typing import NamedTuple
 import numpy as np
 
 import torch_loaders as tl
-from tests.compositions import bad_rows, batches, images, maps, objectives, orders, packing, padding_free, tokens
+from tests.compositions import (
+    bad_rows,
+    batches,
+    buckets,
+    images,
+    maps,
+    objectives,
+    orders,
+    packing,
+    padding_free,
+    tokens,
+)
 from tests.compositions import functions as f
 
 
@@ -128,6 +139,14 @@ STEPS = {
         },
     ),
     "bucket": Step(2.5, batches.bucket, {"max_tokens": (11, 16, 24, 50)}),
+    "bucket by key": Step(2, buckets.bucket, {"size": SIZES, "by": ["kind"], "drop_last": FLAGS}, buckets.call_bucket),
+    "bucket by cost": Step(
+        2,
+        buckets.bucket,
+        {"budget": (7, 9.5, 30), "size": (None, 3), "by": (None, "kind"), "cost": ["seconds"], "drop_last": FLAGS},
+        buckets.call_bucket,
+    ),
+    "resample": Step(1.5, buckets.resample, {"size": (None, 5, 30), "seed": SEEDS}, buckets.call_resample),
     "shuffle": Step(2, orders.shuffle, {"seed": SEEDS}),
     "shuffle a buffer": Step(1.5, orders.shuffle, {"seed": SEEDS, "buffer": (1, 5, 16)}),
     "shuffle several files": Step(8, orders.shuffle, {"seed": SEEDS, "buffer": (1, 5, 16), "files": (1, 2, 3, 9)}),
