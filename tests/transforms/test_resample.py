@@ -115,6 +115,7 @@ def test_twins_share_no_object(kind):
         (lambda p: p.batch(2).resample("weight"), "works on rows"),
         (lambda p: streamed(p).resample("weight"), r"add \.cache\(\)"),
         (lambda p: p.random_map(noisy).resample("weight"), "move the random steps after resample"),
+        (lambda p: p.map(dict, on_error="replace").resample(WEIGHTS), r"move it after resample\(\)"),
         (lambda p: p.random_map(noisy).take(9).resample(WEIGHTS), "move the random steps after resample"),
     ],
 )

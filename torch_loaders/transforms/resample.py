@@ -44,6 +44,8 @@ def _beneath_random_stages(node: Indexed, weights: str | Array, size: int | None
     """A random stage draws by the place of a row, so it must come after the step that gives a row two places."""
     if not node.traits.random:
         return Resample(node, weights, size, seed)
+    if node.replaces_rows:
+        raise ValueError(f"{node.label()} would draw stand-ins with no regard to the weights: move it after resample()")
     if not isinstance(stage := getattr(node, "stage", None), Stage):
         raise ValueError(
             f"resample() after {node.label()} of random rows would give a row that is drawn twice the same "

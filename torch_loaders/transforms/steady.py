@@ -82,7 +82,7 @@ def steady(node: Indexed, names: Sequence[str] | None, step: str) -> Steady:
 
 
 def _through_stage(node: Indexed, stage: Stage, names: Sequence[str] | None, step: str) -> Steady:
-    if stage.seed is None and not getattr(node, "replaces_rows", False):
+    if stage.seed is None and not node.replaces_rows:
         sources: list[Any] = [stage.source_of(name) for name in names or ()]
         below = steady(node.child, sources if sources and None not in sources else None, step)
         return below._replace(table=Mapped(below.table, stage.bind(below.table)))

@@ -230,6 +230,7 @@ def test_a_key_that_changes_after_the_plan_is_an_error():
         (lambda p: p.random_map(max).bucket(size=2, by="key"), r"move random_map\(max\) after bucket"),
         (lambda p: p.then(Noise()).bucket(9, cost="noise"), r"move then\(Noise\) after bucket"),
         (lambda p: p.then(Noise()).map(dict).bucket(size=2, by="key"), r"move then\(Noise\) after bucket"),
+        (lambda p: p.map(dict, on_error="replace").bucket(size=2, by="key"), r"'replace'\) after bucket"),
         (lambda p: tl.zip([p.shuffle(0)]).bucket(size=2, by="key"), "cannot do through zip"),
         (lambda p: p.resample("key").bucket(30, cost="seconds"), "give it size= in place of the budget"),
     ],
@@ -328,7 +329,7 @@ def test_trace_find_and_advance(tmp_path):
     for row in range(0, 90, 4):
         expected = [(step, batch.index(row)) for step, batch in enumerate(batches) if row in batch]
         assert [(each.step, each.slot) for each in pipe.find(path, row + 1, epoch=1)] == expected
-    expected = members(pipe, 2)[4]
+    expected = members(pipe.skip(0), 2)[4]
     pipe.set_epoch(2), pipe.advance(4)
     assert plain(next(iter(pipe))["id"]) == expected
 
