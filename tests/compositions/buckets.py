@@ -53,7 +53,8 @@ def call_resample(pipe, _, size, seed):
 
 
 def resample(model, size, seed):
-    refuse_if(not model.indexed or model.endless or model.batched or model.shuffled)
+    only_if(model.indexed and not model.endless and not model.batched)
+    refuse_if(model.shuffled)
     model = model.unsharded()
     only_if(not model.random)  # the draw would go beneath that step
 

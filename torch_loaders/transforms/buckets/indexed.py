@@ -212,7 +212,7 @@ class KeyedBucket(Keyed, Indexed, stored_as="KeyedBucket"):
         first, last = slots.bounds[kind : kind + 2].tolist()
         if not self.rule.has_costs:
             return slots.rows[first:last].astype(np.int64)
-        end = slots.bounds[keys.searchsorted(keys[kind], "right")]
+        end = int(slots.bounds[keys.searchsorted(keys[kind], "right")])
         near = np.arange(max(start - PEERS, first), min(stop + PEERS, end))
         near = np.union1d(near, np.arange(last, min(last + PEERS, end)))
         places = self.steady.locate(rows := slots[near], epoch)
