@@ -34,7 +34,8 @@ def encoded(image, format="PNG", orientation=None, **options):
 
 
 def upright(data):
-    return ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
+    image = Image.open(io.BytesIO(data))  # a TIFF is turned as it loads, and older versions would turn it twice
+    return (image if image.format == "TIFF" else ImageOps.exif_transpose(image)).convert("RGB")
 
 
 def images(values):

@@ -1,8 +1,9 @@
 import io
 
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image
 
+from tests.media.photos import upright
 from torch_loaders.media.headers import IMAGE_EXTENSIONS, image_size, readable_formats
 
 
@@ -31,7 +32,7 @@ def test_every_extension_is_read_from_a_path_bytes_or_a_file(extension, tmp_path
 def test_the_size_is_that_on_display(format, orientation):
     data = encoded(format, orientation)
     expected = (24, 40) if 5 <= orientation <= 8 else (40, 24)
-    assert image_size(data) == ImageOps.exif_transpose(Image.open(io.BytesIO(data))).size == expected
+    assert image_size(data) == upright(data).size == expected
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

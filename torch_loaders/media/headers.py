@@ -62,11 +62,13 @@ def orientation_of(image: Image) -> int:
         return 1
 
 
-def displayed_size(image: Image) -> tuple[int, int]:
+def displayed_size(image: Any) -> tuple[int, int]:
     """Width and height once the image is turned upright."""
     width, height = image.size
-    if tags := getattr(image, "tag_v2", None) if getattr(image, "tile", None) else None:
-        width, height = tags[_TIFF_WIDTH], tags[_TIFF_HEIGHT]  # some versions of Pillow have swapped `size` already
+    if image.format == "TIFF":  # Pillow turns these as it loads them, and some versions swap `size` before that
+        if not image.tile:
+            return width, height
+        width, height = image.tag_v2[_TIFF_WIDTH], image.tag_v2[_TIFF_HEIGHT]
     return (height, width) if orientation_of(image) in ON_ITS_SIDE else (width, height)
 
 
