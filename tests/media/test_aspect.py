@@ -5,6 +5,7 @@ import pytest
 
 import torch_loaders as tl
 from tests.media.photos import encoded, images, photo
+from tests.media.shards import write_tar
 from tests.support import plain
 from torch_loaders.media import aspect, decode
 from torch_loaders.media.aspect import sizes_around
@@ -116,6 +117,17 @@ def test_any_number_of_ranks_sees_the_same_crops_and_stand_ins():
     assert all(list(np.shape(batch["image"])[1:3]) == size for batch in alone for size in batch["size"])
     together = [batch for step in zip(*(steps(rank, 3) for rank in range(3)), strict=True) for batch in step]
     assert together == alone[: len(alone) // 3 * 3]
+
+
+@pytest.mark.parametrize("sizes", [True, False])
+def test_from_a_tar_with_several_formats_and_a_corrupt_image(sizes, tmp_path):
+    members = [(f"{n}.{'png' if n % 4 else 'jpg'}", (WIDE, SQUARE, TALL)[n % 3]) for n in range(12)]
+    write_tar(tmp_path / "a.tar", [*members, ("12.jpg", b"junk")])
+    pipe = tl.read_webdataset(tmp_path / "a.tar", indexed=True, sizes=sizes).aspect_buckets(SIZES).shuffle()
+    batches = list(pipe.bucket(size=5, by="size").shard().decode_images(size="size", on_error="replace"))
+    assert sorted(batch["image"].shape for batch in batches) == [(4, 8, 16, 3), (4, 16, 8, 3), (5, 12, 12, 3)]
+    assert {key for batch in batches for key in batch["__key__"]} == set(map(str, range(12)))
+    assert not any(batch.keys() & {"jpg", "png"} for batch in batches)
 
 
 def test_the_size_is_not_taken_for_tokens():
