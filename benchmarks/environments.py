@@ -13,6 +13,7 @@ PEERS = {
     "datatrove": ("datatrove==0.10.1", "dill humanize loguru multiprocess regex"),
     "litdata": ("litdata==0.2.76", "lightning-utilities boto3 requests tifffile obstore"),
     "mosaicml-streaming": ("mosaicml-streaming==0.13.0", "numpy<2.2 Brotli python-snappy zstd catalogue pillow"),
+    "spdl": ("spdl==0.8.0", "spdl-core==0.8.0 spdl-io==0.8.0"),
 }
 
 
