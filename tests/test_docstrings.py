@@ -13,6 +13,7 @@ MODULES = [
     "extend",
     "testing",
     "sources.custom",
+    "media.webdataset",
     "transforms.custom",
     "core.role",
     "distributed.topology",
