@@ -288,6 +288,8 @@ def test_columns(read, path):
     pipe = read(path, columns=["cls", "__key__"], on_error="skip")
     assert [list(row.items()) for row in pipe] == [[("cls", n), ("__key__", f"s{n}")] for n in (0, 1, 3)]
     assert list(read(path, columns="__key__")) == [{"__key__": f"s{n}"} for n in range(4)]
+    with pytest.raises(tl.DataError, match=r"a\.tar: no sample has the field 'jpeg'"):
+        list(read(path, columns=["jpeg"], on_error="skip"))
 
 
 def test_sizes(read, path):

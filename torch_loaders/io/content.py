@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import io
-import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
@@ -69,21 +68,19 @@ def read_ranges(ranges: Sequence[tuple[SourceFile, int, int]]) -> list[bytes]:
     """
     found = [b""] * len(ranges)
     by_file: dict[str, list[int]] = {}
-    requests = []
+    requests: list[int] = []
     for number, (file, _, _) in enumerate(ranges):
         (by_file.setdefault(file.path, []) if file.is_local else requests).append(number)
     for numbers in by_file.values():
         file = ranges[numbers[0]][0]
         try:
-            descriptor = os.open(file.path, os.O_RDONLY)
-            try:
+            with open(file.path, "rb", buffering=0) as raw:
                 for number in numbers:
                     _, start, stop = ranges[number]
-                    data = os.pread(descriptor, max(min(stop, file.size) - start, 0), start)
+                    raw.seek(start)
+                    data = raw.read(max(min(stop, file.size) - start, 0))
                     # A read is short past 2 GiB, or if the file has shrunk.
                     found[number] = data if len(data) == stop - start else file.read_range(start, stop)
-            finally:
-                os.close(descriptor)
         except OSError as error:
             raise unreadable(file.path, error) from error
         file.check_unchanged()  # afterwards, so that no byte of a newer file passes

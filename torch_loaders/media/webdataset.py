@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import zlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -138,6 +138,11 @@ class _Shards:
         cause = "no image with a header that can be read, so width and height are 0"
         self.note("unreadable_headers", path, number, at_sample(path, number, key, cause))
 
+    def check_present(self, path: str, fields: Collection[str]) -> None:
+        """Of a whole shard. A misspelt column must not skip every sample."""
+        if fields and (absent := [name for name in self.wanted or () if name not in fields]):
+            raise DataError(f"{path}: no sample has the field {absent[0]!r} (they have {sorted(fields)[:20]})")
+
     def check_names(self, path: str, fields: Any) -> None:
         if self.sizes and (taken := [name for name in SIZES if name in fields]):
             raise DataError(f"{path}: sizes=True would overwrite the field {taken[0]!r}")
@@ -177,14 +182,17 @@ class TarShards(_Shards, Format):
 
     def _held_back(self, file: SourceFile, mark: Any) -> Iterator[tuple[Sample, Any]]:
         held: deque[tuple[Sample, Any]] = deque()
-        most, damage = _HELD_BYTES // file.at_once, None
+        most, damage, fields = _HELD_BYTES // file.at_once, None, set[str]()
         try:
             for sample, at in self._checked(file, mark):
                 held.append((sample, at))
+                fields.update(sample.fields)
                 while len(held) > _HELD_SAMPLES or sample.begin - held[0][0].begin > most:
                     yield held.popleft()
         except DamagedFile as error:
             damage = str(error)
+        if not (mark or damage):
+            self.check_present(file.path, fields)
         yield from held
         if damage:
             self.bad_shard(file.path, damage)
@@ -239,7 +247,9 @@ class IndexedTarShards(_Shards, Source):
 
     def _opened(self, shard: Shard) -> Shard:
         path, about = shard.file.path, shard.about
-        self.check_names(path, [name for name, _ in shard.fields])
+        self.check_names(path, fields := {name for name, _ in shard.fields})
+        if not about["damage"]:
+            self.check_present(path, fields)
         shard.leave_out_bad(lambda sample, message: self.bad_sample(path, sample + 1, message))
         if about["damage"]:
             self.bad_shard(path, about["damage"])
