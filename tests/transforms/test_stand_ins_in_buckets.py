@@ -43,7 +43,9 @@ def test_batches_keep_their_key_and_budget_on_every_layout(buckets, how):
     found = on(1)
     for batch, due in zip(found, items(BUCKETS[buckets](clips())), strict=True):
         numbers = np.array(batch["id"])
-        assert [new == old for new, old in zip(batch["id"], due["id"], strict=True)] == [n not in BAD for n in due["id"]]
+        assert [new == old for new, old in zip(batch["id"], due["id"], strict=True)] == [
+            n not in BAD for n in due["id"]
+        ]
         assert not BAD & set(batch["id"]) and batch["square"] == (numbers**2).tolist()
         assert np.array_equal(np.array(batch["input_ids"]), numbers[:, None] * batch["attention_mask"])
         assert np.sum(batch["attention_mask"], axis=1).tolist() == LENGTHS[numbers].tolist()
