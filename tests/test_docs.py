@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.media.shards import picture, write_tar
 from tests.ranks import run_ranks
 
 ROOT = Path(__file__).parent.parent
@@ -57,6 +58,17 @@ def corpus():
     return {f"{n:02}.jsonl.gz": gzip.compress("".join(line() for _ in range(50)).encode(), 1) for n in range(4)}
 
 
+def write_image_shards(folder):
+    """Four tars of 20 JPEGs with captions and classes. One image is cut off."""
+    for shard in range(4):
+        members = []
+        for number in range(20 * shard, 20 * shard + 20):
+            jpeg = picture(*[(320, 240), (240, 320)][number % 2])[: 700 if number == 33 else None]
+            fields = {"jpg": jpeg, "txt": b"A dark night", "cls": b"%d" % (number % 5 == 0)}
+            members += [(f"{number:06}.{name}", data) for name, data in fields.items()]
+        write_tar(folder / f"{shard:03}.tar", members)
+
+
 def run_as_script(rank, folder, filename, blocks):
     os.chdir(folder)
     main = sys.modules["__main__"] = types.ModuleType("__main__")
@@ -71,6 +83,8 @@ def test_samples_run(page, corpus, tmp_path):
     (tmp_path / "data").mkdir()
     for name, content in corpus.items():
         (tmp_path / "data" / name).write_bytes(content)
+    if "shards/" in page.read_text(encoding="utf-8"):
+        write_image_shards(tmp_path / "shards")
     blocks = [code for code, runs in samples(page) if runs]
     run_ranks(run_as_script, 1, tmp_path, str(page), blocks, init=False, env=NO_LAUNCHER, timeout=180)
 

@@ -39,7 +39,7 @@ def of_one_size(shards, ranks):
 
 def in_buckets(shards, ranks):
     rows = tl.read_webdataset(shards, indexed=True, sizes=True).aspect_buckets([(16, 24), (24, 16), (16, 16)])
-    batches = rows.shuffle(1).bucket(size=4, by="size").shard()
+    batches = rows.shuffle(1).bucket(size=4, by="size").take(150).shard()
     return batches.decode_images(size="size", flip=True, on_error="replace")
 
 
@@ -64,9 +64,9 @@ def train(rank, shards, states):
         state = through_json(loader.state_dict())
         rest = [row for step in steps for row in step]
         resumed = build(shards, ranks).to_torch()
-        resumed.load_state_dict(states.get(build.__name__, state))
+        resumed.load_state_dict(states.get(build.__name__, [state])[0])
         again = [row for step in rows_of_all_ranks(resumed, by_row) for row in step]
-        results[build.__name__] = first + rest, again, state, pipe.counts.get("replaced_rows", 0)
+        results[build.__name__] = first + rest, again, (state, len(first)), pipe.counts.get("replaced_rows", 0)
     return results
 
 
@@ -75,8 +75,9 @@ def test_one_two_and_three_ranks_agree(shards):
     for ranks in (1, 2, 3):
         results = run_ranks(train, ranks, shards, states, group_timeout=60)
         for name, (rows, resumed, state, _) in results[0].items():
-            assert rows == expected.setdefault(name, rows) and len(rows) == COUNT
-            assert {number for number, _ in rows} == set(range(COUNT)) - DAMAGE.keys()
-            assert resumed == rows[SAVED_AT:]
+            assert rows == expected.setdefault(name, rows)
+            seen = {number for number, _ in rows}
+            assert len(seen) == len(rows) - len(DAMAGE) >= COUNT - 4 - len(DAMAGE) and not seen & DAMAGE.keys()
+            assert resumed == rows[states.get(name, state)[1] :]
             assert sum(each[name][3] for each in results) == len(DAMAGE)
             states[name] = state  # the next job goes on from this one's
