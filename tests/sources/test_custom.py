@@ -76,6 +76,18 @@ def test_credentials_are_not_in_the_key(tmp_path, cache_folder):
     assert len(list(cache_folder.rglob("*.arrow"))) == 1
 
 
+def test_what_reading_changes_in_a_source_is_not_in_its_state(folder):
+    class Counting(Files):
+        def read(self, rows):
+            self.reads = getattr(self, "reads", 0) + 1
+            return super().read(rows)
+
+    pipe = tl.Pipe(Counting(folder))
+    assert pipe[0]["id"] == 1
+    (resumed := tl.Pipe(Counting(folder))).load_state_dict(pipe.state_dict(steps=1))
+    assert ids(resumed) == [2]
+
+
 def test_data_may_have_the_name_of_an_optional_method(folder):
     source = Files(folder)
     source.label, source.column_names = "cats", ["id"]

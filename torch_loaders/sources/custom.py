@@ -246,9 +246,15 @@ class CustomRows(FileSource, Indexed, stored_as="CustomRows"):
         names = "\0".join(f"{file.path[start:]}\0{file.size}" for file in self.files)
         return f"{len(self.files)} files, names {xxhash.xxh3_64_hexdigest(os.fsencode(names))[:8]}"
 
+    @property
+    def _has_own_settings(self) -> bool:
+        """They may come from its files. The default ones are attributes, which reading may change in `opened`."""
+        return type(self.source).state_settings is not Source.state_settings
+
     def order(self) -> str:
+        settings = ask(self.opened if self._has_own_settings else self.source, "state_settings")
         content = [self.identity] if self.paths else []
-        return f"{type(self.source).__name__}{[self.length, *content, ask(self.opened, 'state_settings')]}"
+        return f"{type(self.source).__name__}{[self.length, *content, settings]}"
 
     def key(self) -> Any:
         source = self.source
@@ -256,7 +262,8 @@ class CustomRows(FileSource, Indexed, stored_as="CustomRows"):
             source = source.replaced(storage_options=None)
         if source.file_by_file or self.is_partition:  # a file's part serves any list of paths that it is in
             source = source.replaced(files=(), storage_options=None)
-        return source, files_in_key(source, self.files), ask(self.opened, "state_settings")
+        settings = [ask(self.opened, "state_settings")] if self._has_own_settings else []
+        return source, files_in_key(source, self.files), *settings
 
     def partitions(self) -> list[Node]:
         return super().partitions() if self.source.file_by_file and self.files else [self]
