@@ -246,7 +246,7 @@ class Pipe(IterableDataset[Any]):
     @explains_arguments
     def decode_images(
         self,
-        column: str = "image",
+        column: str | list[str] = "image",
         size: int | Sequence[int] | str | None = None,
         crop: str | None = "center",
         flip: bool = False,
@@ -267,14 +267,19 @@ class Pipe(IterableDataset[Any]):
         `size` is a side, (height, width), or a column that holds one. `crop` is "center", "random" (within `scale` and
         `ratio`) or None. Crops and flips depend on `seed`, the epoch and the row alone. `on_error` is as for `map`.
         With `draft`, a large image is decoded at a reduced size, which is quicker and changes the pixels slightly.
+        A list of columns shares each row's crop and flip.
 
         >>> photos = tl.from_iterable([{"image": np.zeros((30, 40), np.uint8)}])
         >>> photos.decode_images(size=(6, 8))[0]["image"].shape
         (6, 8, 3)
         """
-        from .media.decode import DecodeImages
+        from .media.decode import DecodeImages, DecodeTogether
 
-        step = DecodeImages(column, size, crop, flip, seed, scale, ratio, interpolation, draft, max_pixels)
+        options = size, crop, flip, seed, scale, ratio, interpolation, draft, max_pixels
+        if isinstance(column, list):
+            step: Transform = DecodeTogether([DecodeImages(each, *options) for each in column])
+        else:
+            step = DecodeImages(column, *options)
         return self.then(step, on_error=on_error, max_failed=max_failed, workers=workers, processes=processes)
 
     def aspect_buckets(self, sizes: int | Iterable[Sequence[int]] | None = None, *, column: str = "image") -> Pipe:

@@ -259,3 +259,19 @@ def test_a_missing_pillow_is_reported_when_the_pipe_is_built():
 def test_bad_options_are_refused_by_name(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         images(SOME).decode_images(**options)
+
+
+@pytest.mark.parametrize("on_error", ["replace", "skip"])
+def test_columns_in_one_step_share_their_crop_flip_and_fate(on_error):
+    rows = [{"id": n, "image": data, "edit": encoded(upright(data))} for n, data in enumerate(SOME)]
+    rows[3]["image"], rows[2]["edit"] = b"", b""
+    pipe = tl.from_iterable(rows).decode_images(
+        ["image", "edit"], size=12, crop="random", flip=True, draft=False, on_error=on_error
+    )
+    found = list(pipe)
+    assert {row["id"] for row in found} == set(range(12)) - {2, 3} and sum(pipe.counts.values()) == 2
+    assert all(np.array_equal(row["image"], row["edit"]) for row in found)
+    alone = tl.from_iterable(rows).decode_images(size=12, crop="random", flip=True, draft=False)
+    assert np.array_equal(found[-1]["image"], alone[11]["image"])
+    with pytest.raises(tl.DataError, match=r"row 2: column 'edit': .*empty, in decode_images\(\['image', 'edit'\]"):
+        list(tl.from_iterable(rows).decode_images(["image", "edit"]))

@@ -68,13 +68,15 @@ class DecodeImages(Transform):
         return f"decode_images({', '.join(options)})"
 
     def __call__(self, columns: dict[str, Any], *rngs: Any) -> dict[str, Any]:
+        return self.with_draws(columns, _draws_of(*rngs))
+
+    def with_draws(self, columns: dict[str, Any], draws: list[list[float]]) -> dict[str, Any]:
         places = image_columns(columns, self.column)
         images: list[np.ndarray] = []
         for row, (place, size) in enumerate(zip(places, self._sizes(columns, len(places)), strict=True)):
             value = None if place is None else columns[place][row]
-            draws = rngs[0][row].random(1 + DRAWS).tolist() if rngs else []
             try:
-                images.append(self._decode(unwrapped(value), size, draws))
+                images.append(self._decode(unwrapped(value), size, draws[row] if draws else []))
             except BadImage as error:
                 name = path_of(value) or (columns["__key__"][row] if "__key__" in columns else None)
                 message = f"cannot decode the image{f' {name!r:.300}' if name else ''}: {error}"
@@ -132,6 +134,34 @@ class DecodeImages(Transform):
         if self.crop == "center":
             return center_box(upright, target), target
         return random_box(upright, target, self.scale, self.ratio, draws), target
+
+
+class DecodeTogether(Transform):
+    """Several images of a row, such as a picture and its edit, with one crop and one flip."""
+
+    def __init__(self, decoders: Sequence[DecodeImages]) -> None:
+        names = [each.column for each in decoders]
+        if not names or len(set(names)) < len(names):
+            raise ValueError(f"column must name at least one column, and each only once, not {names}")
+        self.decoders, self.seed, self.alike = list(decoders), decoders[0].seed, decoders[0].alike
+        self.roles = {name: Role("other") for name in names}
+        self.writes = tuple(name for each in decoders for name in each.writes)
+
+    def label(self) -> str:
+        return self.decoders[0].replaced(column=[each.column for each in self.decoders]).label()
+
+    def __call__(self, columns: dict[str, Any], *rngs: Any) -> dict[str, Any]:
+        draws = _draws_of(*rngs)
+        for decoder in self.decoders:
+            try:
+                columns = decoder.with_draws(columns, draws)
+            except RowError as error:
+                raise RowError(f"column {decoder.column!r}: {error}", error.index) from None
+        return columns
+
+
+def _draws_of(rngs: Sequence[np.random.Generator] = ()) -> list[list[float]]:
+    return [rng.random(1 + DRAWS).tolist() for rng in rngs]
 
 
 def _checked_size(name: str, size: Any) -> int | tuple[int, int]:

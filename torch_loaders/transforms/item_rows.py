@@ -25,8 +25,8 @@ def rows_behind(node: Indexed, item: int, epoch: int) -> int:
 
 def rows_in(item: Any, node: Node) -> int:
     """Of an item that `node` gave. One that a function has made into something else counts as a full batch."""
-    is_nested = any(step.rows_in_batch and step.child.traits.batched for step in node.walk())
-    if not node.traits.batched or not isinstance(item, Mapping) or is_nested:
+    nested = (step.rows_in_batch and step.child.traits.batched for step in node.walk())
+    if not node.traits.batched or not isinstance(item, Mapping) or any(nested):
         return node.traits.rows_per_item
     if "cu_seq_lens_q" in item:
         return len(item["cu_seq_lens_q"]) - 1

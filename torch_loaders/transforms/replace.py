@@ -23,6 +23,7 @@ from ..core.permutation import derive, hash_rows
 from ..core.ragged import Array
 from ..core.roles import Roles
 from .failures import FOR_A_TRACEBACK, Failed, Forgiving, Tolerance, failures_in, place_of
+from .item_rows import rows_in
 from .stand_ins import Makeup, with_pools
 
 _MOST_TRIES = 32  # for one row
@@ -80,7 +81,7 @@ class Replace(Mapped, stored_as="Replace"):
                 swaps: list[Swap] = []
                 if failures_in(item):
                     items[index], _, swaps = self._mended(int(rows[start + index]), epoch, item)
-                self._note(self._rows_in(items[index]), swaps)
+                self._note(rows_in(items[index], self), swaps)
             return self.stage.gather(items)
 
         return read
@@ -91,12 +92,6 @@ class Replace(Mapped, stored_as="Replace"):
                 mended = self._mended(row, epoch, item)
                 return [mended.link._replace(replaces={swap.slot: str(swap.bad) for swap in mended.swaps})]
         return self.links(row, epoch)
-
-    def _rows_in(self, item: Any) -> int:
-        if self.traits.batched and isinstance(item, Mapping):
-            with contextlib.suppress(TypeError, StopIteration):
-                return len(next(iter(item.values())))
-        return self.traits.rows_per_item
 
     def _note(self, rows: int, swaps: list[Swap]) -> None:
         if self.tolerance:
@@ -198,7 +193,7 @@ class Replace(Mapped, stored_as="Replace"):
         if self.traits.tail != "mask" or not isinstance(mended.item, Mapping):
             return mended
         item: Any = mended.item if self.traits.batched else Columns.from_rows([mended.item])
-        count = self._rows_in(mended.item)
+        count = rows_in(mended.item, self)
         flags = np.isin(np.arange(count), [swap.slot for swap in mended.swaps]) | every_row
         item = without_loss(item, flags, Roles(self))
         if "valid" in item:
