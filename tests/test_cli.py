@@ -1,5 +1,6 @@
 import configparser
 import gzip
+import io
 import os
 import pkgutil
 import subprocess
@@ -11,9 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 import torch_loaders as tl
 from tests.inspection.corpus import HOSTILE, assert_harmless_text, built_parts
+from tests.media.shards import tar_of
 from tests.ranks import free_port
 from tests.support import GPT2, write_files, write_jsonl
 from torch_loaders.cli import main
@@ -246,3 +249,29 @@ def test_the_installed_command_is_main():
     setup.read(Path(__file__).parents[1] / "setup.cfg")
     name, target = map(str.strip, setup["options.entry_points"]["console_scripts"].split("="))
     assert (name, pkgutil.resolve_name(target)) == ("torch-loaders", main)
+
+
+@pytest.fixture
+def pictures(run):
+    """The same three samples, of which the second is cut off, in a folder and in two shards."""
+    Image.effect_noise((64, 48), 50).save(data := io.BytesIO(), "JPEG")
+    images = [data.getvalue(), data.getvalue()[:-600], data.getvalue()]
+    samples = [[(f"{n}.JPG", image), (f"{n}.txt", b"a cat")] for n, image in enumerate(images)]
+    Path("photos").mkdir()
+    for name, content in [*samples[0], *samples[1], *samples[2], ("README.md", b"Cats"), ("LICENSE", b"None")]:
+        Path("photos", name).write_bytes(content)
+    Path("s-0.tar").write_bytes(tar_of(samples[0]))
+    Path("s-1.tar").write_bytes(tar_of(samples[1] + samples[2]))
+
+
+@pytest.mark.parametrize(("paths", "where"), [("photos", "1.JPG, line 1"), ("s-{0..1}.tar", "s-1.tar, line 1")])
+def test_images_are_recognised_measured_and_decoded(run, pictures, paths, where):
+    text = words(run("inspect", paths))
+    assert "3 rows of" in text and "64 × 48 3" in text and "<JPEG, 64 × 48, " in text and ": 15 characters" in text
+    text = run("check", paths, status=1)
+    assert "2 good rows, 1 fault" in text and where in text and "cannot be decoded" in text
+
+
+def test_a_stray_image_does_not_make_a_folder_one_of_images(run):
+    Path("data/logo.png").touch()
+    assert "several formats" in run("inspect", "data", status=2)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import datetime
+import functools
 import importlib
 import io
 import logging
@@ -17,18 +18,22 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from . import __version__
+from .api import from_dataset
 from .cache.build import stored_counts, workers_for
 from .cache.folder import cache_directory
 from .cache.node import caches_of
 from .cache.save import Saving
 from .cache.saved_folder import saved_folder
 from .cache.upkeep import CacheInfo, list_caches, prune
+from .core.columns import Columns
 from .core.errors import DataError, LoaderError, import_extra
+from .core.node import Node
 from .detect import READERS, open_paths
 from .distributed.launcher import from_environment
 from .inspection.display import Line, Table, as_text, counted, in_bytes, shortened, visible
-from .inspection.summary import Survey, check_source
+from .inspection.summary import Survey, Test, check_source, without_text
 from .inspection.tree import chunks_of
+from .media.headers import IMAGE_EXTENSIONS
 from .pipe import Pipe
 
 logger = logging.getLogger("torch_loaders")
@@ -217,6 +222,8 @@ def _inspect(options: argparse.Namespace) -> int:
     if not survey.rows:
         return 0
     print(survey)
+    for column, sizes in survey.images().items():
+        print(as_text([Line(f"Sizes of {column}: {counted(sizes.total(), 'image')} looked at"), *sizes.blocks()]))
     asked = None if options.tokenizer else options.column  # tokenizing drops the text
     if asked and asked not in survey.columns:
         raise _Refused(f"there is no column {asked!r}")
@@ -228,7 +235,7 @@ def _inspect(options: argparse.Namespace) -> int:
 
 
 def _check(options: argparse.Namespace) -> int:
-    """Read everything, and name every bad line."""
+    """Read everything, and name every bad line and image."""
     faults = 0
 
     def fault(message: str) -> None:
@@ -241,9 +248,29 @@ def _check(options: argparse.Namespace) -> int:
     for source in sources:
         if source not in readers:
             _say(f"Not checked, because it runs your own code: {source.label()}", sys.stderr)
-    good = sum(check_source(source, options.column, fault, logger.warning) for source in readers)
+    good = sum(check_source(source, _tests(source, options.column), fault, logger.warning) for source in readers)
     _say(f"{counted(good, 'good row')}, {counted(faults, 'fault')}", sys.stderr)
     return int(faults > 0 or not good)
+
+
+def _tests(source: Node, text_column: str | None) -> list[Test]:
+    tests: list[Test] = [functools.partial(without_text, text_column)] if text_column else []
+    if source.label().startswith(("read_images(", "read_webdataset(")):
+        tests.append(_undecodable)
+    return tests
+
+
+def _undecodable(columns: Columns) -> Iterator[tuple[int, str]]:
+    names = [name for name in columns if name == "image" or name.rpartition(".")[2] in IMAGE_EXTENSIONS]
+    for name in names:
+        values = [row.get(name) for row in columns.keep([name]).rows()]
+        decoded = from_dataset([{name: value} for value in values]).decode_images(name, size=32)
+        for index in (index for index, value in enumerate(values) if value is not None):
+            try:
+                decoded[index]
+            except DataError as error:
+                cause = str(error).rpartition(": ")[2].partition(", in decode_images(")[0]  # without the places
+                yield index, f"{name} cannot be decoded: {cause}"
 
 
 def _prepare(options: argparse.Namespace) -> int:

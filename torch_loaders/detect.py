@@ -10,6 +10,11 @@ from .api import load, read_csv, read_hdf5, read_jsonl, read_megatron, read_parq
 from .cache.saved_folder import MANIFEST
 from .formats.records.source import METADATA
 from .io.paths import check_paths, expand_paths
+from .media.folder_metadata import METADATA_NAMES
+from .media.folder_names import name_of
+from .media.headers import IMAGE_EXTENSIONS
+from .media.image_folder import read_images
+from .media.webdataset import read_webdataset
 from .pipe import Pipe
 
 # Each format's reader, and the endings of its files' names. A folder's format is told by a file in it instead.
@@ -20,10 +25,12 @@ READERS: dict[str, tuple[Callable[..., Pipe], tuple[str, ...]]] = {
     "parquet": (read_parquet, (".parquet", ".pq")),
     "hdf5": (read_hdf5, (".hdf5", ".h5")),
     "megatron": (read_megatron, (".bin", ".idx")),
+    "images": (read_images, tuple(f".{extension}" for extension in IMAGE_EXTENSIONS)),
+    "webdataset": (read_webdataset, (".tar", ".tgz")),
     "records": (read_records, ()),
     "saved": (load, ()),
 }
-_OF_TEXT = ("jsonl", "text", "csv")
+_OF_TEXT = ("jsonl", "text", "csv", "images")
 _OF_ONE_PATH = ("megatron", "records", "saved")
 
 
@@ -46,13 +53,29 @@ def _kind_of(paths: Sequence[str]) -> str:
         if marker in map(os.path.basename, files):
             return kind
     examples = {_kind_of_name(file): file for file in reversed(files)}
+    if "images" in examples:
+        examples = {kind: file for file in reversed(_not_about_images(files)) if (kind := _kind_of_name(file))}
     if None in examples:
         raise ValueError(f"the name of {examples[None]} tells no format: give --format, or a glob that leaves it out")
     if len(examples) > 1:
-        raise ValueError(f"the files are of several formats ({' and '.join(examples.values())}): give a glob for one")
+        raise ValueError(
+            f"the files are of several formats ({' and '.join(examples.values())}): give a glob for one, or --format"
+        )
     return str(*examples)
 
 
+def _not_about_images(files: list[str]) -> list[str]:
+    """The images, and what is neither a caption, metadata nor a README."""
+    images = {file for file in files if _kind_of_name(file) == "images"}
+    stems = images | {os.path.splitext(file)[0] for file in images}
+
+    def is_about(file: str) -> bool:
+        name = os.path.basename(file)
+        return os.path.splitext(file)[0] in stems or name in METADATA_NAMES or name.upper().startswith("README")
+
+    return [file for file in files if file in images or not is_about(file)]
+
+
 def _kind_of_name(path: str) -> str | None:
-    name = re.sub(r"\.(gz|zstd?|bz2|xz)$", "", path.lower())
+    name = re.sub(r"\.(gz|zstd?|bz2|xz)$", "", name_of(path).lower())
     return next((kind for kind, (_, endings) in READERS.items() if name.endswith(endings)), None)

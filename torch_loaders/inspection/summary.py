@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -285,10 +285,14 @@ def _shares(node: Node, epoch: int, most: int) -> tuple[float | None, int, float
     return padding / positions if positions else None, rows, in_loss / judged if judged else None, without_loss
 
 
-def check_source(node: Node, text_column: str | None, fault: Callable[[str], None], warn: Callable[[str], None]) -> int:
+Test = Callable[[Columns], Iterable[tuple[int, str]]]
+"""Gives the place of each bad row, and the cause."""
+
+
+def check_source(node: Node, tests: Sequence[Test], fault: Callable[[str], None], warn: Callable[[str], None]) -> int:
     """Read all of a source, call `fault` for each bad line or file, and return the number of good rows.
 
-    `warn` hears of what a reader repairs. With `text_column`, a row that holds no text there is bad too.
+    `warn` hears of what a reader repairs. A row that fails one of `tests` is bad too.
     """
     good, said = 0, ""
 
@@ -301,8 +305,8 @@ def check_source(node: Node, text_column: str | None, fault: Callable[[str], Non
         said = ""
         try:
             for columns in chunks_of(part.uncounted(listen, skip_faults=True)):
-                bad = list(_without_text(columns, text_column)) if text_column else []
-                good += len(columns) - len(bad)
+                bad = sorted(found for test in tests for found in test(columns))
+                good += len(columns) - len(dict(bad))
                 for index, cause in bad:
                     fault(f"{columns.source.describe(index)}: {cause}")
         except DataError as error:
@@ -310,7 +314,7 @@ def check_source(node: Node, text_column: str | None, fault: Callable[[str], Non
     return good
 
 
-def _without_text(columns: Columns, name: str) -> Iterator[tuple[int, str]]:
+def without_text(name: str, columns: Columns) -> Iterator[tuple[int, str]]:
     for index, value in enumerate(to_values(columns[name]) if name in columns else [MISSING] * len(columns)):
         if value is MISSING:
             yield index, f"no column {name!r}"
