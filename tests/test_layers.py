@@ -24,9 +24,9 @@ LAYERS = [
     ["inspection"],
     ["pipe"],
     ["api"],
-    ["detect", "extend", "testing"],
+    ["extend", "testing"],
     ["media", "recipes", "smp", "huggingface", "lightning"],
-    ["trl"],
+    ["trl", "detect"],
     ["cli"],
     ["__init__", "__main__"],
 ]
