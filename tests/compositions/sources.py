@@ -130,6 +130,8 @@ class Source(NamedTuple):
     def _arrays(self, rows, folder):
         if self.is_in_tars:
             return self._tars(rows, folder, indexed=True)
+        if self.data.seed % 6 == 1:
+            return self._images(rows, folder)
         columns = {name: [self._typed(name, row[name]) for row in rows] for name in rows[0]}
         for name, values in columns.items():
             if len({np.shape(value) for value in values}) == 1 and not any(isinstance(x, str | None) for x in values):
@@ -169,6 +171,19 @@ class Source(NamedTuple):
         shards = [tar_of(member for sample in some for member in sample) for some in self.files(samples)]
         names = {f"{name}.json": name for name in rows[0]}
         return tl.read_webdataset(_written(folder, "tar", shards), indexed, columns=list(names)).rename(**names)
+
+    def _images(self, rows, folder):
+        """A table as the metadata of image files, which has the model of arrays."""
+        images = _written(folder / "images", "png", [b""] * len(rows))
+        table = [
+            {"file_name": image.name} | {f"its {name}": value for name, value in row.items()}
+            for image, row in zip(images, rows, strict=True)
+        ]
+        path, text = folder / "images" / "metadata.jsonl", "".join(json.dumps(line) + "\n" for line in table)
+        if not path.exists() or path.read_text() != text:
+            path.write_text(text)
+        names = {f"its {name}": name for name in rows[0]}
+        return tl.read_images(images).select(*names).rename(**names)
 
     def _saved(self, rows, folder):
         stamp = folder.with_suffix(".json")
