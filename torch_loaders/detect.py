@@ -54,7 +54,8 @@ def _kind_of(paths: Sequence[str]) -> str:
             return kind
     examples = {_kind_of_name(file): file for file in reversed(files)}
     if "images" in examples:
-        examples = {kind: file for file in reversed(_not_about_images(files)) if (kind := _kind_of_name(file))}
+        examples = {_kind_of_name(file): file for file in reversed(_not_about_images(files))}
+        examples.pop(None, None)
     if None in examples:
         raise ValueError(f"the name of {examples[None]} tells no format: give --format, or a glob that leaves it out")
     if len(examples) > 1:

@@ -289,6 +289,16 @@ def test_an_image_that_has_gone_is_left_to_the_decoder(opened):
     assert [row["width"] for row in rows][-2:] == [58, 0]
 
 
+def test_an_image_that_goes_during_a_pass_is_replaced():
+    write_many()
+    pipe = tl.read_images("d").shard().decode_images(size=4, on_error="replace").batch(4)
+    batches = iter(pipe)
+    texts = next(batches)["text"]
+    os.remove("d/b/59.png")
+    texts += [text for batch in batches for text in batch["text"]]
+    assert len(texts) == 60 and len(set(texts)) == 59 and "d/b/59.png" not in texts
+
+
 def test_the_promises_hold():
     write_many(24)
     check_pipe(lambda: tl.read_images("d", sizes=True).shuffle(0).shard().batch(2))

@@ -66,7 +66,7 @@ class Picture:
         if hasattr(self.content, "shape"):
             return self.kind
         size = self.size()
-        facts = [self.kind, size and "{} × {}".format(*size), self.stored_bytes and in_bytes(self.stored_bytes)]
+        facts = [self.kind, size and "{} × {}".format(*size), in_bytes(self.stored_bytes) if self.stored_bytes else ""]
         return f"{self.name} <{', '.join(filter(None, facts))}>".removeprefix(" ")
 
     def thumbnail(self) -> Thumbnail:

@@ -94,7 +94,7 @@ def _list_braces(path: str, options: dict[str, Any]) -> list[SourceFile]:
     files: dict[str, SourceFile] = {}
     listings = from_url.list_each(root, forms, options) if from_url else _list_each(root, forms)
     with contextlib.closing(listings):
-        if as_glob and next(listings):
+        if as_glob and len(next(listings)):
             return []
         try:
             for entry in entries:

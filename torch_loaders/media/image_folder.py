@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..extend import DataError, PathsLike, Pipe, RowError, Source, SourceFile, files_in, lazy, read_ranges
+from ..extend import DataError, PathsLike, Pipe, RowError, Source, SourceFile, check_paths, files_in, lazy, read_ranges
 from .folder_metadata import METADATA_NAMES, read_metadata
 from .folder_names import Roots, extension, find_classes, folder_of, name_of, parent
 from .folder_sizes import Sizes
@@ -99,10 +99,7 @@ class ImageFolder(Source):
         encoding: str | None,
         storage_options: dict[str, Any] | None,
     ) -> None:
-        is_list = isinstance(paths, Iterable) and not isinstance(paths, str | bytes | set | frozenset)
-        self.files = list(paths) if is_list else paths  # type: ignore[arg-type]
-        if not self.files:
-            raise ValueError("paths is empty: give at least one path, folder, glob or URL")
+        self.files = check_paths(paths)
         self.sizes, self.classes, self.metadata, self.storage_options = sizes, classes, metadata, storage_options
         self.encoding = encoding and codecs.lookup(encoding).name
 
@@ -138,7 +135,7 @@ class ImageFolder(Source):
     def _unlisted_beside(self, images: list[SourceFile]) -> list[SourceFile]:
         """The captions and metadata that a pattern such as *.jpg does not match."""
         folders = {parent(name_of(file.path)): file.path for file in images}
-        roots, wanted = Roots(self.listed_paths, folders), {}
+        roots, wanted = Roots(self.listed_paths, folders), dict[str, None]()
         for folder, path in folders.items():
             for _ in range(0 if roots.lists_all_of(folder) else folder[len(roots.of(folder)) :].count("/") + 1):
                 wanted[path := folder_of(path)] = None
