@@ -22,6 +22,8 @@ MODULES = [
     "cached",
     "storage",
     "workers",
+    "tar_shards",
+    "images",
     "objectives",
     "jax_bridge",
     "scale",

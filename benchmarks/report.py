@@ -14,7 +14,7 @@ import psutil
 
 from .environments import PEERS
 
-PACKAGES = "torch numpy pyarrow fastokens tokenizers transformers datasets torchdata grain jax"
+PACKAGES = "torch numpy pyarrow fastokens tokenizers transformers datasets torchdata grain jax pillow webdataset"
 _SLOT = re.compile(r"<!-- (machine|table: [\w -]+) -->\n(?:.+\n)*")  # a comment, and what follows it up to a blank line
 
 
