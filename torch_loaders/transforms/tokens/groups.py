@@ -107,7 +107,9 @@ class Grouping(Roles):
             order = [*self.sampled, *sorted(heads)]
             heads.sort(key=lambda name: (roles[name].kind in ("targets", "labels"), order.index(name)))
         if not heads and not self.chosen:  # with nothing else to act on, a step is meant for the first plain array
-            heads = [name for name in names if not by_name(name) and _first_array(columns, name).ndim < 3][:1]
+            plain = [name for name in names if not by_name(name) and _first_array(columns, name).ndim < 3]
+            # The rule calls no list of integers "other", so a step has said that of one, as of an image's size.
+            heads = [n for n in plain if roles[n] != OTHER or not is_integer_list(_first_array(columns, n))][:1]
             roles |= {name: Role("sequence", name) for name in heads}
         groups = {head: Group(head, {head: roles[head]}) for head in heads}
         for name, role in roles.items():
