@@ -145,5 +145,4 @@ def test_padding_does_not_take_the_size_for_a_sequence():
     rows = [{"width": 40, "height": 30, "audio": np.ones(length, np.float32)} for length in (3, 5)]
     sized = tl.from_iterable(rows).aspect_buckets(64)
     assert sized.batch(2, pad="longest")[0]["attention_mask"].sum(axis=1).tolist() == [3, 5]
-    with pytest.raises(tl.DataError, match="no column 'input_ids'"):
-        sized.select("size").batch(2, pad="longest")[0]
+    assert list(sized.select("size").batch(2, pad="longest")[0]) == ["size"]
