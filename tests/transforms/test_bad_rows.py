@@ -161,6 +161,27 @@ def test_with_a_masked_tail_each_good_row_counts_once(later):
     assert all(row["labels"] == (row["id"] if row["valid"] else -100) for row in found)
 
 
+def backwards(batch):
+    return {name: column[::-1] for name, column in batch.items()}
+
+
+@pytest.mark.parametrize(
+    "batches",
+    [lambda pipe: pipe.shard(0, 1, tail="mask").batch(8), lambda pipe: pipe.batch(8).shard(0, 1, tail="mask")],
+)
+@pytest.mark.parametrize(
+    "later",
+    [
+        lambda pipe: pipe.map(backwards).then(Load(), on_error="replace"),
+        lambda pipe: pipe.map(lambda batch: backwards(load(batch)), "replace"),
+    ],
+)
+def test_a_function_may_reorder_the_rows_of_a_batch(batches, later):
+    found = as_rows(later(batches(rows())))
+    assert sorted(row["id"] for row in found if row["valid"]) == sorted(set(range(COUNT)) - BAD)
+    assert len(found) == COUNT and all(row["square"] == row["id"] ** 2 for row in found)
+
+
 def test_a_filler_beside_a_failed_row_carries_no_loss():
     def relabel(row):
         return {"id": load(row)["id"], "labels": 5}
@@ -191,6 +212,23 @@ def test_the_log_the_counts_and_the_trace_name_both_rows(later, files, caplog):
     ids(pipe)
     assert pipe.counts == {"replaced_rows": len(BAD)}
     assert not pipe.find(files / "0.jsonl", 4) and "fails" in repr(pipe.find(files / "0.jsonl", 4))
+
+
+@pytest.mark.parametrize(
+    ("build", "on_error"),
+    [
+        (lambda files: tl.read_jsonl(files).flat_map(lambda row: [row, row]), "skip"),
+        (lambda files: tl.read_jsonl(files).flat_map(lambda row: [row, row]).cache().shuffle(1), "skip"),
+        (lambda files: tl.read_jsonl(files).flat_map(lambda row: [row, row]).cache().shuffle(1), "replace"),
+        (lambda files: tl.concat([rows(), rows(COUNT + 1)]).shuffle(1), "replace"),
+    ],
+)
+def test_bad_rows_of_one_line_or_number_are_counted_apart(build, on_error, files):
+    pipe = build(files).map(load, on_error)
+    for epoch in range(2):
+        pipe.set_epoch(epoch)
+        ids(pipe)
+        assert sum(pipe.counts.values()) == 2 * len(BAD)
 
 
 @pytest.mark.timeout(120)

@@ -86,3 +86,10 @@ def test_a_transform_before_bucket_is_not_run_for_the_plan():
 def test_a_plan_that_stand_ins_would_upset_is_refused(later):
     with pytest.raises(ValueError, match="move"):
         later(clips().then(Load(), on_error="replace"))
+
+
+@pytest.mark.parametrize("how", LOADS)
+def test_with_a_masked_tail_each_good_row_counts_once(how):
+    batches = clips(np.where(NUMBERS == 3, 9, NUMBERS % 4)).bucket(size=7, by="kind")
+    found = [batch for rank in range(4) for batch in LOADS[how](batches.shard(rank, 4, tail="mask"))]
+    assert sorted(np.concatenate([batch["id"][batch["valid"]] for batch in found])) == sorted(set(NUMBERS) - BAD)

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from ..core.columns import ITEM, Columns, Span
+from ..core.columns import ITEM, Columns
 from ..core.counts import Place
 from ..core.errors import DataError, MissingColumn, RowError, UserFailure
+from ..core.indexed import Link
 from ..core.node import Node
 from ..core.ragged import Array
 from .custom import CustomStage
@@ -34,9 +35,11 @@ def failures_in(item: Any) -> dict[int, Failed]:
     return {slot: row for slot, row in enumerate(rows) if isinstance(row, Failed)}
 
 
-def place_of(span: Span) -> Place:
-    """Where a bad row is counted, once however often it is read."""
-    return f"{span.source}:{span.file}", span.row
+def place_of(row: Link) -> Place:
+    """Where a bad row is counted, once however often it is read. A line will not do: it may give several rows."""
+    while not row.node.stores_rows and "joined" not in row.node.reshapes and (links := row.node.links(*row[1:3])):
+        row = links[0]
+    return str(row.node.signature()), row.row
 
 
 class Forgiving(Map):

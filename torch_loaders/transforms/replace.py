@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
-from itertools import chain, islice
+from collections.abc import Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 from typing_extensions import Self
 
 from ..core.batches import batch_to_columns
-from ..core.column import copy_row
-from ..core.columns import ITEM, Columns, Reader, Span
+from ..core.columns import ITEM, Columns, Reader
 from ..core.counts import Counts, Listener
 from ..core.errors import DataError, RowError
-from ..core.fillers import without_loss
 from ..core.indexed import Indexed, Link
 from ..core.mapped import Mapped, blaming, rows_as_batch
 from ..core.node import Node
 from ..core.permutation import derive, hash_rows
 from ..core.ragged import Array
-from ..core.roles import Roles
 from .failures import FOR_A_TRACEBACK, Failed, Forgiving, Tolerance, failures_in, place_of
 from .item_rows import rows_in
 from .stand_ins import Makeup, with_pools
@@ -31,7 +28,7 @@ _MOST_TRIES = 32  # for one row
 
 class Swap(NamedTuple):
     slot: int
-    bad: Span
+    bad: Link
     cause: str
     stand_in: Link
 
@@ -55,6 +52,11 @@ class Replace(Mapped, stored_as="Replace"):
         self.max_failed, self.counts, self.by_row = max_failed, Counts(), False
         self.traits = self.traits.but(random=True, known_lengths=False)
         self.draws = derive("stand-in", stage.seed or 0)
+        # A function of whole batches may reorder their rows, or mix them.
+        on_batches = (step for step in child.running() if step.traits.batched and step.runs_user_code)
+        self.keeps_slots = self.runs_on_rows_of_batches and all(
+            getattr(step, "runs_on_rows_of_batches", False) for step in on_batches
+        )
 
     def counters(self) -> Sequence[Counts]:
         return [self.counts]
@@ -113,30 +115,29 @@ class Replace(Mapped, stored_as="Replace"):
         makeup = Makeup(due)
         failures = self._failures(makeup, made)
         if mended := self._with_stand_ins(makeup, failures, made):
-            return self._not_valid(mended)
+            return mended
         for other in islice(makeup.other_batches(self.draws), _MOST_TRIES):
             link = other.path[0]
             made = self._made(link)
             if found := self._with_stand_ins(other, self._failures(other, made), made):
-                causes = [failures.get(slot, Failed("its whole bucket failed")) for slot in range(len(makeup.members))]
-                swaps = [Swap(slot, _span_of(makeup.members[slot]), causes[slot].cause, link) for slot in failures]
-                return self._not_valid(Mended(found.item, found.link, swaps), every_row=True)
+                swaps = [Swap(slot, makeup.members[slot], each.cause, link) for slot, each in failures.items()]
+                return found._replace(swaps=swaps)
         slot, failure = next(iter(failures.items()))
         raise self._no_stand_in(makeup.members[slot], failure)
 
     def _failures(self, makeup: Makeup, made: Any) -> dict[int, Failed]:
-        """By member. A function that failed on a whole batch is given each row in a batch of its own."""
+        """By member. Where a batch does not tell, each row is tried in a batch of its own."""
         failures = failures_in(made)
         if not makeup.is_batch:
             return {0: next(iter(failures.values()))}
-        if not isinstance(made, Failed):
+        if self.keeps_slots or not failures:
             return failures
         alone = (self._made(makeup.item_of({slot: member})) for slot, member in enumerate(makeup.members))
-        if failures := {slot: each for slot, each in enumerate(alone) if isinstance(each, Failed)}:
-            return failures
+        if found := {slot: each[0] for slot, each in enumerate(map(failures_in, alone)) if each}:
+            return found
         raise DataError(
-            f"{makeup.path[0]}: {made.cause}, in {self.label()}, but no row of the batch fails alone, "
-            f"so none can be replaced; {FOR_A_TRACEBACK}"
+            f"{makeup.path[0]}: {next(iter(failures.values())).cause}, in {self.label()}, "
+            f"but no row of the batch fails alone, so none can be replaced; {FOR_A_TRACEBACK}"
         )
 
     def _with_stand_ins(self, makeup: Makeup, failures: dict[int, Failed], made: Any) -> Mended | None:
@@ -151,7 +152,7 @@ class Replace(Mapped, stored_as="Replace"):
                     break
             else:
                 return None
-            swaps.append(Swap(slot, _span_of(members[slot]), failure.cause, other))
+            swaps.append(Swap(slot, members[slot], failure.cause, other))
             members[slot] = other
         link = makeup.item_of(members)
         if not failures or not makeup.is_batch:
@@ -174,40 +175,21 @@ class Replace(Mapped, stored_as="Replace"):
 
     def _completed(self, link: Link, made: Any) -> dict[str, Any] | None:
         """The batch, without making its good rows again. None if they do not fit now, as when its padding changed."""
-        if not self.runs_on_rows_of_batches:
+        if not self.keeps_slots:
             return None
         slots, at = np.array(list(failures_in(made))), np.array([link.row])
         (batch,) = link.node.take(at, link.epoch).rows()
         keys = None if self.seed is None else hash_rows(link.node.row_keys(at, link.epoch, self.seed)[0], slots)
         with blaming(self, lambda _: str(link)):
-            new = dict(
-                zip(slots.tolist(), self.run_on_rows(batch_to_columns(batch).take(slots), keys).rows(), strict=True)
-            )
+            rows = self.run_on_rows(batch_to_columns(batch).take(slots), keys).rows()
+        new = dict(zip(slots.tolist(), rows, strict=True))
         try:
             return rows_as_batch(Columns.from_rows([new.get(slot, row) for slot, row in enumerate(made[ITEM])]))
         except RowError:
             return None
-
-    def _not_valid(self, mended: Mended, every_row: bool = False) -> Mended:
-        """Where each row is to count once, a stand-in does not."""
-        if self.traits.tail != "mask" or not isinstance(mended.item, Mapping):
-            return mended
-        item: Any = mended.item if self.traits.batched else Columns.from_rows([mended.item])
-        count = rows_in(mended.item, self)
-        flags = np.isin(np.arange(count), [swap.slot for swap in mended.swaps]) | every_row
-        item = without_loss(item, flags, Roles(self))
-        if "valid" in item:
-            valid = copy_row(item["valid"])
-            valid[flags.tolist()] = False
-            item = {**item, "valid": valid} if self.traits.batched else item.updated({"valid": valid})
-        return mended._replace(item=item if self.traits.batched else item.rows()[0])
 
     def _no_stand_in(self, member: Link, failure: Failed) -> DataError:
         return DataError(
             f"too many rows fail in {self.label()}: {member}: {failure.cause}, and so did every row that was tried in "
             f"its place; {FOR_A_TRACEBACK}"
         )
-
-
-def _span_of(link: Link) -> Span:
-    return next(chain(link.placed(link.node.trace(link.row, link.epoch)), [Span(None, None, link.row)]))

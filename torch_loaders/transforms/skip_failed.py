@@ -13,7 +13,7 @@ from ..core.counts import Counts, Listener
 from ..core.indexed import Link
 from ..core.node import Node
 from ..core.ragged import Array
-from ..core.stream import Chunk, Context, Position
+from ..core.stream import Chunk, Context, Position, Stream
 from .apply import WithFunction
 from .failures import Failed, Tolerance, failures_in, place_of
 
@@ -68,10 +68,14 @@ class SkipFailed(WithFunction, stored_as="SkipFailed"):
 
     def _note(self, columns: Columns, index: int, failure: Failed, tolerance: Tolerance) -> None:
         found = columns.source.locate(index)
-        span = found.node.trace(found.row, found.epoch)[0] if isinstance(found, Link) else found
-        log = "" if self.is_quiet else f"skipped {span}: {failure.cause}, in {self.name}"
-        self.counts.add("skipped_rows", place=place_of(span), log=log)
-        tolerance.failed(str(span), failure.cause)
+        streams = [step for step in self.running() if isinstance(step, Stream)]
+        if any(step.makes_rows or step.reshapes for step in streams) or not (isinstance(found, Link) or found.file):
+            place = str(columns.source.ids[index]), 0  # other rows may have the same origin
+        else:
+            place = place_of(found) if isinstance(found, Link) else (found.file, found.row)
+        log = "" if self.is_quiet else f"skipped {found}: {failure.cause}, in {self.name}"
+        self.counts.add("skipped_rows", place=place, log=log)
+        tolerance.failed(str(found), failure.cause)
 
 
 def _position_after(chunk: Chunk, kept: Array, count: int) -> Position:

@@ -13,12 +13,16 @@ import numpy as np
 
 from ..core.column import to_values
 from ..core.columns import Columns, Reader
+from ..core.fillers import without_loss
 from ..core.indexed import Indexed, Link, Route, Routed, View
-from ..core.mapped import blaming
+from ..core.mapped import Mapped, blaming
 from ..core.node import Node
 from ..core.permutation import permute
 from ..core.ragged import Array
+from ..core.role import Role
+from ..core.roles import Roles
 from ..core.search import Search
+from ..core.stage import Stage
 
 _FIRST_DRAWS, _MOST_DRAWS = 32, 1 << 14
 
@@ -124,7 +128,7 @@ class Chosen(Routed):
 
     def links(self, row: int, epoch: int) -> list[Link]:
         due = self.due[row]
-        return [self.taken[row]._replace(slot=0, source=due.source, filler=due.filler)]
+        return [self.taken[row]._replace(slot=0, source=due.source, filler=due.filler, replaces=due.replaces)]
 
     def row_keys(self, rows: Array, epoch: int, seed: int) -> Array:
         due = (self.due[row] for row in rows)
@@ -163,13 +167,29 @@ class _OneBatch(Indexed):
         return [self.child.links(slot, epoch)[0]._replace(slot=slot) for slot in range(self.child.length)]
 
 
+class _NotValid(Stage):
+    """After `shard(tail="mask")` each row is to count once, so a stand-in does not. No `slots` means all."""
+
+    keeps_columns = True
+
+    def __init__(self, shard: Node, slots: Sequence[int] | None) -> None:
+        self.roles, self.slots = Roles(shard), slots
+
+    def __call__(self, columns: Columns, keys: Array | None) -> Columns:
+        flags = np.ones(len(columns), bool) if self.slots is None else np.isin(np.arange(len(columns)), self.slots)
+        return without_loss(columns.updated({"valid": np.asarray(columns["valid"]) & ~flags}), flags, self.roles)
+
+    def declared(self, name: str, upstream: Node, guess: bool) -> Role | None:
+        return upstream.declared(name, guess)
+
+
 class Makeup:
     """How an item comes from its `members`: the rows of a batch, or the item's one row in its pool."""
 
     def __init__(self, item: Link) -> None:
         self.path = [item]  # each link leads to a step that reads the next
         while not (isinstance(self.base.node, Pool) or makes_batches(self.base.node)):
-            self.path += self.base.node.links(self.base.row, self.base.epoch)
+            self.path += self.base.node.links_as_read(self.base.row, self.base.epoch)
         self.is_batch = makes_batches(self.base.node)
         self.members = self.base.node.links(self.base.row, self.base.epoch) if self.is_batch else [self.base]
 
@@ -205,17 +225,21 @@ class Makeup:
         if bucket := self.bucket:
             key = int(bucket.node.row_keys(np.array([bucket.row]), bucket.epoch, seed)[0])
             for rows in _drawn(bucket.node.length, key):
-                yield from (Makeup(self._through(bucket._replace(row=row))) for row in rows.tolist())
+                yield from (Makeup(self._through(bucket._replace(row=row), None)) for row in rows.tolist())
 
     def item_of(self, members: dict[int, Link]) -> Link:
         """The item that has just these members, each in the place of the one with that slot."""
         if not self.is_batch:
-            return self._through(members[0])
+            return self._through(members[0], [0])
         rows = Chosen(list(members.values()), [self.members[slot] for slot in members])
-        return self._through(Link(_OneBatch(self.base, rows), 0, self.base.epoch))
+        others = [place for place, slot in enumerate(members) if members[slot] is not self.members[slot]]
+        return self._through(Link(_OneBatch(self.base, rows), 0, self.base.epoch), others)
 
-    def _through(self, link: Link) -> Link:
-        """What the steps above the base make of `link` in its place."""
+    def _through(self, link: Link, stand_ins: Sequence[int] | None) -> Link:
+        """What the steps above the base make of `link` in its place. `stand_ins` are slots, or None for all."""
         for step, due in zip(self.path[-2::-1], self.path[:0:-1], strict=True):
-            link = Link(step.node.remade(step.row, Chosen([link], [due])), 0, step.epoch)
+            node = step.node.remade(step.row, Chosen([link], [due]))
+            if step.node.traits.tail == "mask" and step.node.shard_lane():
+                node = Mapped(node, _NotValid(step.node, stand_ins))
+            link = Link(node, 0, step.epoch)
         return Link(Chosen([link], self.path[:1]), 0, link.epoch)
