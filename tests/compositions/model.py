@@ -53,6 +53,7 @@ class Model:
     same_rows: bool = True  # every epoch has the same rows
     known_lengths: bool = True
     repeated: bool = False
+    replaces: bool = False  # failed rows give way to others
     laps: int = 1  # the epochs that one pass uses
     random_steps: int = 0
     stride: int | None = None  # the rows of `shard` in each item, if that is fixed

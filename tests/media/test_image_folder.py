@@ -396,3 +396,60 @@ def test_an_archive_is_a_folder(inner, tmp_path):
             archive.writestr(name, data)
     rows = list(tl.read_images(f"zip://{inner}::file://{tmp_path}/a.zip"))
     assert rows == [{"image": picture(), "text": "", "label": 0}, {"image": picture(), "text": "bee", "label": 1}]
+
+
+@pytest.mark.parametrize("paths", ["v", "v/*/*/*.png", "v/{train,val}", ["v/train", "v/val"]])
+@pytest.mark.parametrize("classes", [None, ["bus", "train"]])
+def test_a_class_may_have_the_name_of_a_split(paths, classes):
+    write(*(f"v/{split}/{name}/1.png" for split in ("train", "val") for name in ("bus", "train")))
+    found = [(row["split"], row["label"]) for row in tl.read_images(paths, classes=classes)]
+    assert found == [("train", 0), ("train", 1), ("val", 0), ("val", 1)]
+    assert [row["label"] for row in tl.read_images("v/train", classes=classes)] == [0, 1]
+
+
+@pytest.mark.parametrize("classes", [None, ["cat", "e\u0301meu"]])
+def test_both_spellings_of_an_accent_are_one_class(classes):
+    write("d/train/cat/1.png", "d/train/\u00e9meu/1.png", "d/val/cat/1.png", "d/val/e\u0301meu/1.png")
+    assert [row["label"] for row in tl.read_images("d", classes=classes)] == [0, 1, 0, 1]
+
+
+def test_a_file_servers_thumbnails_are_no_rows():
+    write("d/cat/1.png", "d/dog/1.png", "d/cat/@eaDir/1.png/THUMB.png", "d/#recycle/2.png")
+    pipe = tl.read_images("d")
+    assert [row["label"] for row in pipe] == [0, 1] and pipe.counts == {"other_files": 2}
+    assert len(tl.read_images("d/#recycle")) == 1
+
+
+def test_a_split_by_name_outlasts_a_move_and_new_files():
+    write(*(f"d/{name}/{number}.png" for name in ("cat", "dog") for number in range(20)))
+
+    def held_out(folder):
+        return {row["name"] for row in tl.read_images(folder, names=True).split_by("name", a=0.7, b=0.3)["b"]}
+
+    before = held_out("d")
+    shutil.copytree("d", "copy")
+    write("copy/bird/0.png")
+    assert before and all(Path("d", name).exists() for name in before)
+    assert held_out("copy") - {"bird/0.png"} == before
+    with pytest.warns(UserWarning, match="whole paths"):
+        len(tl.read_images("d").split_by("image", a=0.7, b=0.3)["b"])
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda pipe: pipe.split(a=0.5, b=0.5)["b"],
+        lambda pipe: pipe[:5],
+        lambda pipe: pipe[5:],
+        lambda pipe: pipe.reorder([7, 2]),
+        lambda pipe: pipe.resample([0, 1] * 5),
+        lambda pipe: tl.zip([pipe, tl.from_arrays({"score": range(10)})]),
+    ],
+)
+def test_rows_that_are_picked_by_number_stay_when_files_come_and_go(pick):
+    write(*(f"d/{number}.png" for number in range(1, 11)))
+    pipe = pick(tl.read_images("d"))
+    before = list(pipe)
+    Path("d/10.png").rename("d/0.png")
+    with pytest.warns(UserWarning, match="keeps the files that it first saw"):
+        assert list(pipe.take(99)) == before

@@ -122,6 +122,12 @@ def test_no_stand_in_comes_from_rows_that_were_held_out(subset):
     assert set(ids(subset(rows()).shard(0, 1).map(load, "replace"))) == set(kept) - BAD
 
 
+@pytest.mark.parametrize("subset", [lambda pipe: pipe[20:], lambda pipe: pipe.reorder([3, 4])])
+def test_holding_rows_out_after_the_step_warns(subset):
+    with pytest.warns(UserWarning, match="may still come as stand-ins"):
+        subset(rows().map(load, "replace"))
+
+
 def test_a_stand_in_comes_from_its_own_source_of_a_mix():
     mix = tl.mix({"a": rows(60), "b": rows(60, 60)}, {"a": 1, "b": 1}).take(240).shard(0, 1)
     assert [number < 60 for number in ids(mix.map(load, "replace"))] == [number < 60 for number in ids(mix)]
@@ -172,6 +178,7 @@ def backwards(batch):
 @pytest.mark.parametrize(
     "later",
     [
+        lambda pipe: pipe.then(Load(1), on_error="replace").map(backwards),
         lambda pipe: pipe.map(backwards).then(Load(), on_error="replace"),
         lambda pipe: pipe.map(lambda batch: backwards(load(batch)), "replace"),
     ],
@@ -320,6 +327,7 @@ def test_they_keep_the_promises(build, files):
         (lambda: rows().shard(0, 2).map(load, "skip"), 'use on_error="replace"'),
         (lambda: rows().batch(2).map(load, "skip"), "move it before batch"),
         (lambda: rows().map(load, "replace").cache(), 'on_error="skip"'),
+        (lambda: rows().map(load, "replace").shard(0, 2, tail="mask"), "move shard"),
         (lambda: rows().batch(2).batch(2).map(load, "replace"), "batches of batches"),
         (lambda: rows().map(load, "ignore"), "'replace', 'skip'"),
         (lambda: rows().map(load, "skip", max_failed=25), "share of the rows"),

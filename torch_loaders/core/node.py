@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import math
 import operator
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar, overload
 
@@ -141,6 +142,7 @@ class Node(Step):
     state_advice = ""  # follows the error when a state differs in this step
     keeps_positions = False  # a position in the child is the same position here
     by_row = False  # it treats each row of its child alike wherever that stands, so a build may divide the child
+    picks_by_number = False  # which rows it gives or pairs rests on their numbers, which a change of the files moves
     has_portions = False  # a source that defines `portions` and `for_portion`
     piece: Any = None  # the part of its one file that a source reads, if not all
     child: Any = None  # the node that this one reads, if it reads exactly one
@@ -196,7 +198,19 @@ class Node(Step):
 
     def current(self, relist: bool) -> Self:
         """The tree for a pass that begins now: with this rank's shard and, if `relist`, the files that are there."""
-        return self.with_children(lambda child: child.current(relist)) if relist or self.traits.tail else self
+        node = self.with_children(lambda child: child.current(relist)) if relist or self.traits.tail else self
+        is_endless = all(child.traits.endless for child in self.children)  # then numbers only count steps
+        if node is self or not (relist and self.picks_by_number) or self.traits.tail or is_endless:
+            return node
+        old, new = ([file.path for step in each.running() for file in step.source_files()] for each in (self, node))
+        if new[: len(old)] == old:
+            return node
+        warnings.warn(
+            f"files were added, moved or removed, which would give {self.label()} other rows, so it keeps the files "
+            "that it first saw. Build the pipe again to read the new ones, and hold rows out with split_by()",
+            stacklevel=2,
+        )
+        return self.current(False)
 
     def for_pass(self, resources: contextlib.ExitStack) -> Self:
         """The tree that one pass reads. A step with workers gives a copy that has them until `resources` is closed."""

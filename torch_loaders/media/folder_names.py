@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import unicodedata
 import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from ..extend import DataError
 
 _URL = re.compile(r"((?:[\w+.-]+::)*([\w+.-]+)://)(.*?)(::.*)?", re.DOTALL)
 _SPLIT = re.compile(r"(train(ing)?|val(id(ation)?)?|dev|test(ing)?|eval(uation)?)([-_ ]?(\d+|set|images))?", re.I)
+NO_DATA = frozenset({"@eaDir", "@__thumb", "#recycle", "@Recycle", "$RECYCLE.BIN"})
+"""Folders in which file servers and Windows keep thumbnails and deleted files."""
 
 
 def name_of(path: str) -> str:
@@ -73,13 +76,14 @@ def find_classes(
     tops = {folder: roots.of(folder) for folder in folders}
     if all(folder == top for folder, top in tops.items()):  # as from a list of files, or of class folders
         tops = {folder: parent(folder) for folder in folders}
-    ways = {folder: folder[len(top) :].split("/")[1:] for folder, top in tops.items()}
-    firsts = {way[0] for way in ways.values() if way}
-    named = {name for name in firsts if _SPLIT.fullmatch(name) and not (given and name in given)}  # type: ignore[operator]
-    splits: dict[str, str] = {}
-    if named and (named == firsts or len(named) > 1):  # CIFAR-100 has a class called train
+    ways = {folder: composed(folder[len(top) :]).split("/")[1:] for folder, top in tops.items()}
+    given = list(map(composed, given)) if isinstance(given, Sequence) else given
+    splits = {folder: top.rpartition("/")[2] for folder, top in tops.items()}
+    if _begin_with_splits(list(ways.values()), given or ()):  # type: ignore[arg-type]
         splits = {folder: way.pop(0) if way else "" for folder, way in ways.items()}
         tops = {folder: f"{top}/{splits[folder]}".removesuffix("/") for folder, top in tops.items()}
+    elif not all(map(_SPLIT.fullmatch, splits.values())):  # else the splits were given one by one
+        splits = {}
     splits = splits if len(set(splits.values())) > 1 else {}
     if given is False:
         return Classes([], {}, splits)
@@ -103,6 +107,19 @@ def find_classes(
     return Classes(names, {folder: numbers[way[0]] for folder, way in ways.items()}, splits)
 
 
+def composed(name: str) -> str:
+    """macOS keeps a letter and its accent apart, so one name has two spellings."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _begin_with_splits(ways: list[list[str]], given: Collection[str]) -> bool:
+    """A class may be called train, as in CIFAR-100. A split of that name has classes below it."""
+    firsts = {way[0] for way in ways if way}
+    above_classes = {way[0] for way in ways if any(name in given for name in way[1:])}
+    named = {name for name in firsts if _SPLIT.fullmatch(name) and (name not in given or name in above_classes)}
+    return bool(named) and (named == firsts or len(named) > 1)
+
+
 def _given_labels(ways: dict[str, list[str]], given: Sequence[str], example: Callable[[str], str]) -> dict[str, int]:
     numbers, labels = {name: number for number, name in enumerate(given)}, {}
     for folder, way in ways.items():
@@ -118,8 +135,8 @@ def _subfolders(folder: str) -> set[str]:
     if not os.path.isabs(folder) or not os.access(folder, os.R_OK):
         return set()
     with os.scandir(folder) as entries:
-        names = {entry.name for entry in entries if entry.is_dir()}
-    return {name for name in names if not name.startswith(".") and name not in ("__MACOSX", "__pycache__")}
+        names = {composed(entry.name) for entry in entries if entry.is_dir()}
+    return {name for name in names if not name.startswith(".") and name not in ("__MACOSX", "__pycache__", *NO_DATA)}
 
 
 def _warn_of_doubts(names: list[str], tops: set[str], ways: Iterable[list[str]], roots: Roots) -> None:

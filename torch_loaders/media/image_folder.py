@@ -14,7 +14,7 @@ import numpy as np
 
 from ..extend import DataError, PathsLike, Pipe, RowError, Source, SourceFile, check_paths, files_in, lazy, read_ranges
 from .folder_metadata import METADATA_NAMES, read_metadata
-from .folder_names import Roots, extension, find_classes, folder_of, name_of, parent
+from .folder_names import NO_DATA, Roots, composed, extension, find_classes, folder_of, name_of, parent
 from .folder_sizes import Sizes
 from .headers import IMAGE_EXTENSIONS, image_size
 
@@ -30,6 +30,7 @@ def read_images(
     paths: PathsLike,
     *,
     sizes: bool = False,
+    names: bool = False,
     classes: Sequence[str] | bool | None = None,
     metadata: bool = True,
     encoding: str | None = None,
@@ -39,7 +40,8 @@ def read_images(
 
     `image` is the path of a local file, and the bytes of a remote one. Class folders give `label`, numbered by their
     sorted names or by the list `classes`; `a.txt` or `a.caption` beside `a.jpg` gives `text`; and `metadata.jsonl`
-    gives its columns in place of both. `sizes` adds `width` and `height`, from the headers.
+    gives its columns in place of both. `sizes` adds `width` and `height`, from the headers, and `names` adds `name`,
+    the path below the given folder.
 
     >>> for name in ("dog", "cat"):
     ...     Path("pets", name).mkdir(parents=True)
@@ -47,7 +49,8 @@ def read_images(
     >>> [(Path(row["image"]).parent.name, row["label"]) for row in tl.read_images("pets")]
     [('cat', 0), ('dog', 1)]
     """
-    return Pipe(ImageFolder(paths, bool(sizes), _check_classes(classes), bool(metadata), encoding, storage_options))
+    options = bool(sizes), _check_classes(classes), bool(metadata), encoding, storage_options, bool(names)
+    return Pipe(ImageFolder(paths, *options))
 
 
 def image_classes(paths: PathsLike, *, storage_options: dict[str, Any] | None = None) -> list[str]:
@@ -98,8 +101,9 @@ class ImageFolder(Source):
         metadata: bool,
         encoding: str | None,
         storage_options: dict[str, Any] | None,
+        names: bool = False,
     ) -> None:
-        self.files = check_paths(paths)
+        self.files, self.names = check_paths(paths), names
         self.sizes, self.classes, self.metadata, self.storage_options = sizes, classes, metadata, storage_options
         self.encoding = encoding and codecs.lookup(encoding).name
 
@@ -114,6 +118,7 @@ class ImageFolder(Source):
 
     def choose_files(self, files: Sequence[SourceFile]) -> list[SourceFile]:
         """The images, then what describes them."""
+        files = self._without_thumbnails(files)
         images = [file for file in files if extension(name_of(file.path)) in IMAGE_EXTENSIONS]
         rest = {file.path: file for file in files if extension(name_of(file.path)) not in IMAGE_EXTENSIONS}
         if not images:
@@ -131,6 +136,16 @@ class ImageFolder(Source):
         self._note_all("unsupported_images", others, "left out, since its format is not read")
         self._note_all("other_files", [path for path, kind in kinds.items() if not _OTHER_IMAGES.fullmatch(kind)])
         return images + used
+
+    def _without_thumbnails(self, files: Sequence[SourceFile]) -> Sequence[SourceFile]:
+        """Unless such a folder was asked for, or there is nothing else."""
+        unwanted = NO_DATA.difference(part for path in self.listed_paths for part in name_of(path).split("/"))
+        folders = {parent(name_of(file.path)) for file in files}
+        if not (bad := {folder for folder in folders if not unwanted.isdisjoint(folder.split("/"))}) or bad == folders:
+            return files
+        left_out = [file.path for file in files if parent(name_of(file.path)) in bad]
+        self._note_all("other_files", left_out, "left out, since its folder is for thumbnails or deleted files")
+        return [file for file in files if parent(name_of(file.path)) not in bad]
 
     def _unlisted_beside(self, images: list[SourceFile]) -> list[SourceFile]:
         """The captions and metadata that a pattern such as *.jpg does not match."""
@@ -179,6 +194,11 @@ class ImageFolder(Source):
         found = find_classes(sorted(examples), roots, given, examples.__getitem__)
         if found.names:
             values["label"] = np.array([found.labels[folder] for folder in folders], np.int64)
+        if self.names:
+            if "name" in values:
+                raise DataError(f"{tables[0].path} has a column 'name' of its own: leave out names=True")
+            starts = {folder: len(roots.of(folder)) + 1 for folder in examples}
+            values["name"] = [composed(names[row][starts[parent(names[row])] :]) for row in rows]
         if not self.classes and (empty := set(range(len(found.names))) - set(found.labels.values())):
             names = [f"the folder {found.names[label]!r}" for label in sorted(empty)]
             self._note_all("empty_classes", names, "numbered as a class, though it holds no image")

@@ -244,7 +244,7 @@ class CustomRows(FileSource, Indexed, stored_as="CustomRows"):
         # Below the folder that they share, which may be moved.
         start = len(shared_folder([file.path for file in self.files]))
         names = "\0".join(f"{file.path[start:]}\0{file.size}" for file in self.files)
-        return f"{len(self.files)} files, names {xxhash.xxh3_64_hexdigest(os.fsencode(names))[:8]}"
+        return f"{len(self.files)} files, names and sizes {xxhash.xxh3_64_hexdigest(os.fsencode(names))[:8]}"
 
     @property
     def _has_own_settings(self) -> bool:

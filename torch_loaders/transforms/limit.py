@@ -13,6 +13,7 @@ from ..core.ragged import Array
 from ..core.resumable import Change
 from ..core.search import Search
 from ..core.stream import END, Chunk, Context, Counting, Position, keep_lane, marked
+from .rules import warn_of_stand_ins
 
 
 def take(node: Node, count: int) -> Node:
@@ -22,6 +23,7 @@ def take(node: Node, count: int) -> Node:
 
 def skip(node: Node, count: int) -> Node:
     count = check_int("n", count)
+    warn_of_stand_ins(node, "skip() or a slice")
     return Skip(node, count) if isinstance(node, Indexed) else StreamRange(node, count, None)
 
 
@@ -31,7 +33,7 @@ def _subset(traits: Traits) -> Traits:
 
 class Take(Wrapping, View, stored_as="Take"):
     child: Indexed
-    keeps_items = True
+    keeps_items = picks_by_number = True
 
     def __init__(self, child: Indexed, count: int) -> None:
         self.child, self.count, self.item_limit = child, count, count
@@ -70,7 +72,7 @@ class Take(Wrapping, View, stored_as="Take"):
 
 
 class Skip(Remainder, stored_as="Skip"):
-    keeps_items = True
+    keeps_items = picks_by_number = True
 
     def __init__(self, child: Indexed, count: int) -> None:
         super().__init__(child, count)
@@ -108,7 +110,7 @@ class StreamRange(Counting, stored_as="StreamRange"):
     """Rows `start:stop` of the undivided stream, so that they are the same rows under any number of workers."""
 
     keeps_columns = True
-    keeps_items = True
+    keeps_items = picks_by_number = True
 
     def __init__(self, child: Any, start: int, stop: int | None) -> None:
         self.child, self.start, self.stop, self.rows_before_first = child, start, stop, start

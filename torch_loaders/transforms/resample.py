@@ -90,6 +90,7 @@ class Resample(Routed, stored_as="Resample"):
 
     def __init__(self, child: Indexed, weights: str | Array, size: int | None, seed: int) -> None:
         self.child, self.weights, self.size, self.seed, self.once = child, weights, size, seed, Once()
+        self.picks_by_number = not isinstance(weights, str)
         self.traits = child.traits.but(shuffled=True, random=True, same_rows=False)
 
     @lazy

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 
 from ..core.mapped import as_stream
@@ -43,6 +44,16 @@ def check_same_every_epoch(node: Node, step: str) -> None:
         raise ValueError(
             f"{step} after a shuffle or a random map would change with the epoch, or freeze one epoch for good: "
             f"move {step} before shuffle(), reorder(), random_map() and crop()"
+        )
+
+
+def warn_of_stand_ins(node: Node, step: str) -> None:
+    """For a step by which rows are often held out."""
+    if not (node.traits.tail or node.traits.endless) and any(each.replaces_rows for each in node.running()):
+        warnings.warn(
+            f'after on_error="replace", rows that {step} leaves out may still come as stand-ins: '
+            f"to hold them out, move {step} before it",
+            stacklevel=5,
         )
 
 

@@ -37,6 +37,11 @@ def shard(node: Node, rank: int | None, world_size: int | None, tail: str, by: s
         raise ValueError("this pipe is sharded already, and sharding it twice would lose rows: remove one shard()")
     if node.traits.batched and any(step.ramp for step in node.running()):
         raise ValueError("shard() after a ramp would give the ranks batches of unequal sizes: move it before batch()")
+    if tail == "mask" and any(step.replaces_rows for step in node.running()):
+        raise ValueError(
+            'shard(tail="mask") after on_error="replace" would take stand-ins for valid rows, and count them twice: '
+            "move shard() before that step"
+        )
     lane = _given_lane(rank, world_size, topology)
     if by == "row":
         return Shard(node, lane, tail) if isinstance(node, Indexed) else StreamShard(node, lane, tail)

@@ -22,7 +22,7 @@ from ..core.stream import Chunk, Context, Stream, in_runs
 from ..core.tape import BlockTape, Offsets, Tape
 from .apply import WithFunction
 from .files_at_once import check_reads_files
-from .rules import unsharded
+from .rules import unsharded, warn_of_stand_ins
 
 DEFAULT_BUFFER = 10_000
 _BLOCKS_IN_WINDOW = 16
@@ -249,10 +249,12 @@ def _members(rows: Columns) -> str:
 
 class Reorder(Routed, stored_as="Reorder"):
     child: Indexed
+    picks_by_number = True
 
     def __init__(self, child: Node, indices: Any) -> None:
         if not isinstance(child := unsharded(child, "reorder()"), Indexed):
             raise TypeError("reorder() needs an indexed pipe: add .cache() before it")
+        warn_of_stand_ins(child, "reorder()")
         self.child = child
         self.indices: Array | Callable[[int], Any] = indices if callable(indices) else _as_indices(indices)
         self.traits = child.traits.but(endless=False, same_rows=not child.traits.shuffled and not callable(indices))

@@ -38,6 +38,8 @@ def split(node: Node, seed: int, fractions: Mapping[str, Any]) -> dict[str, Node
 
 
 class _Part(Node):
+    picks_by_number = True
+
     def __init__(self, child: Any, name: str, fractions: Weights, seed: int) -> None:
         self.child, self.name, self.fractions, self.seed = child, name, fractions, seed
         self.traits = child.traits

@@ -12,6 +12,8 @@ Users' held-out data rests on these exact values:
 from __future__ import annotations
 
 import math
+import os
+import warnings
 from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any
@@ -71,8 +73,15 @@ class _Side(Judged):
 
     def judge(self, columns: Columns) -> Array:
         (name,), salt, hashes = self.names, b"split_by %d " % self.seed, []
+        values = to_values(columns[name])
+        if values and isinstance(values[0], str) and os.path.isabs(values[0]) and os.path.isfile(values[0]):
+            warnings.warn(
+                f"split_by({name!r}) hashes whole paths, so a copy in another folder is split differently: "
+                'split by a part of the path, such as the column "name" of read_images(names=True)',
+                stacklevel=2,
+            )
         try:
-            for value in to_values(columns[name]):
+            for value in values:
                 hashes.append(xxhash.xxh3_64_intdigest(salt + as_bytes(value)))
         except ValueError as error:
             raise RowError(f"column {name!r} {error}", len(hashes)) from None

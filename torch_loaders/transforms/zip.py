@@ -53,6 +53,8 @@ def _check_distinct(parts: Sequence[Any]) -> None:
 
 
 class _Zipped(Combined):
+    picks_by_number = True
+
     def __init__(self, inputs: Sequence[Node]) -> None:
         super().__init__(inputs)
         endless = [node.traits.endless for node in inputs]

@@ -13,6 +13,7 @@ from ..transforms.custom import CustomStage, Transform
 from ..transforms.failures import Forgiving, ForgivingRandomMap, ForgivingTransform, check_share
 from ..transforms.map import Map, RandomMap
 from ..transforms.replace import Replace
+from ..transforms.shard import shards_of
 from ..transforms.skip_failed import SkipFailed
 from .parallel_map import in_workers, parallel_map
 
@@ -61,6 +62,9 @@ def user_random_map(node: Node, fn: Callable[..., Any], seed: int, options: Opti
 
 def user_transform(node: Node, transform: Transform, options: Options) -> Node:
     stage = (CustomStage if options.on_error == "raise" else ForgivingTransform)(transform)
-    if stage.seed is None or stage.writes is None or options.on_error == "skip":
+    # Only after a `shard` that masks can a stand-in be marked. If that deals batches, they are alike on any ranks.
+    masks_batches = node.traits.tail == "mask" and all(shard.traits.batched for shard in shards_of(node))
+    stays = options.on_error == "skip" or (options.on_error == "replace" and masks_batches)
+    if stage.seed is None or stage.writes is None or stays:
         return options.add(node, stage)
     return with_row_stage(node, stage, options.add)
