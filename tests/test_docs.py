@@ -59,12 +59,13 @@ def corpus():
 
 
 def write_image_shards(folder):
-    """Four tars of 20 JPEGs with captions and classes. One image is cut off."""
+    """Four tars of 20 JPEGs with captions, classes and scores. One image is cut off."""
     for shard in range(4):
         members = []
         for number in range(20 * shard, 20 * shard + 20):
             jpeg = picture(*[(320, 240), (240, 320)][number % 2])[: 700 if number == 33 else None]
             fields = {"jpg": jpeg, "txt": b"A dark night", "cls": b"%d" % (number % 5 == 0)}
+            fields["json"] = b'{"score": %d}' % (number % 4 + 5)
             members += [(f"{number:06}.{name}", data) for name, data in fields.items()]
         write_tar(folder / f"{shard:03}.tar", members)
 

@@ -146,3 +146,8 @@ def test_padding_does_not_take_the_size_for_a_sequence():
     sized = tl.from_iterable(rows).aspect_buckets(64)
     assert sized.batch(2, pad="longest")[0]["attention_mask"].sum(axis=1).tolist() == [3, 5]
     assert list(sized.select("size").batch(2, pad="longest")[0]) == ["size"]
+
+
+def test_a_plan_says_which_column_is_missing():
+    with pytest.raises(tl.DataError, match="no column 'image'"):
+        len(tl.from_arrays({"id": [1, 2]}).aspect_buckets().bucket(size=2, by="size"))

@@ -308,6 +308,19 @@ def test_skipping_keeps_the_rest_and_can_be_cached(files, caplog):
         len(tl.read_jsonl(files).map(load).cache())
 
 
+def test_checking_a_cache_counts_and_logs_nothing_again(files, caplog):
+    def cached(*names):
+        kept = tl.read_jsonl([files / name for name in names]).where(lambda rows: rows["id"] % 4 > 0, ["id"])
+        return kept.map(load, "skip").map_batches(dict, batch_size=64).cache()
+
+    len(cached("0.jsonl"))
+    pipe = cached("0.jsonl", "1.jsonl")
+    assert len(pipe) == 78 and pipe.counts == {"filtered_rows": 30, "skipped_rows": 12}
+    caplog.clear()
+    reopened = cached("0.jsonl", "1.jsonl")
+    assert len(reopened) == 78 and reopened.counts == pipe.counts and not caplog.messages
+
+
 @pytest.mark.parametrize(
     "build",
     [

@@ -8,6 +8,7 @@ import pytest
 import torch_loaders as tl
 from tests.support import items, through_json
 from tests.transforms.test_bad_rows import BAD, COUNT, Load, Sized, load
+from torch_loaders.testing import check_pipe
 
 NUMBERS = np.arange(COUNT)
 LENGTHS = 1 + NUMBERS * 7 % 13
@@ -93,3 +94,29 @@ def test_with_a_masked_tail_each_good_row_counts_once(how):
     batches = clips(np.where(NUMBERS == 3, 9, NUMBERS % 4)).bucket(size=7, by="kind")
     found = [batch for rank in range(4) for batch in LOADS[how](batches.shard(rank, 4, tail="mask"))]
     assert sorted(np.concatenate([batch["id"][batch["valid"]] for batch in found])) == sorted(set(NUMBERS) - BAD)
+
+
+def test_a_batch_gets_no_row_twice_while_its_bucket_has_others():
+    pipe = LOADS["transform"](BUCKETS["key"](clips(NUMBERS % 11)))
+    for epoch in range(5):
+        pipe.set_epoch(epoch)
+        assert all(len(set(batch["id"])) == len(batch["id"]) for batch in items(pipe))
+
+
+@pytest.mark.parametrize("subset", [lambda pipe: pipe.split(a=0.5, b=0.5)["a"], lambda pipe: pipe.skip(5)])
+@pytest.mark.parametrize("batches", [lambda pipe: pipe.batch(4), lambda pipe: pipe.bucket(size=4, by="kind")])
+def test_batches_that_were_held_out_give_no_stand_ins(batches, subset):
+    with pytest.raises(ValueError, match="hold rows out before"):
+        LOADS["map"](subset(batches(clips())).shuffle(1).shard(0, 2))
+
+
+@pytest.mark.parametrize("source", [lambda pipe: pipe, lambda pipe: pipe.filter(bool)], ids=["indexed", "stream"])
+def test_skipping_shortens_a_buckets_batches(source):
+    def batches():
+        return source(clips(np.where(NUMBERS == 3, 9, NUMBERS % 4))).shuffle(1).bucket(size=5, by="kind")
+
+    pipe = batches().then(Load(1), on_error="skip")
+    expected = [[number for number in batch["id"] if number not in BAD] for batch in items(batches())]
+    assert [] in expected and [batch["id"] for batch in items(pipe)] == list(filter(None, expected))
+    assert pipe.counts == {"skipped_rows": len(BAD)}
+    check_pipe(lambda: batches().then(Load(1), on_error="skip"))

@@ -57,6 +57,7 @@ class Check:
     def __call__(self, tasks: Sequence[PartTask], records: Sequence[Record | None]) -> Finding:
         built = [(task, record) for task, record in zip(tasks, records, strict=True) if record]
         chosen = [_with_lines_known(*built[number]) for number in scattered(len(built), _PARTS)]
+        chosen = [(task._replace(partitions=list(map(_uncounted, task.partitions))), record) for task, record in chosen]
         self._partitions = [partition for task, _ in chosen for partition in task.partitions]
         self._watch = Watch(self._partitions)
         if not self._watch.can_undo:
@@ -108,6 +109,13 @@ class Check:
             if changes := [*self._watch.iterators, *self._watch.changes()]:
                 self._changes, self.spoiled = changes, not self._watch.undo()
                 self._watch = Watch(self._partitions)
+
+
+def _uncounted(node: Node) -> Node:
+    """What the steps drop is counted in the part already. A source counts each place once anyway."""
+    if node.stores_rows or not node.children:
+        return node
+    return node.with_children(_uncounted).uncounted(lambda kind, message: None)
 
 
 def _with_lines_known(task: PartTask, record: Record) -> tuple[PartTask, Record]:

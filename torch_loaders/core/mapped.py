@@ -232,7 +232,8 @@ class Mapped(_Staged, Indexed, stored_as="Mapped"):
         parts = []
         for some in np.split(rows, range(_ROWS_OF_FEW_COLUMNS, len(rows), _ROWS_OF_FEW_COLUMNS)):
             found = self.child.take_columns(some, epoch, sorted(inputs))
-            odd = _lacking(found, self._first_columns.intersection(inputs))  # these may need other columns
+            # These may need other columns, if only to say what is missing.
+            odd = _lacking(found, self._first_columns.intersection(inputs) or inputs)
             usual, unusual = np.flatnonzero(~odd), np.flatnonzero(odd)
             made = [self.made_of(found.take(usual), some[usual], epoch)] if len(usual) else []
             made += [super().take_columns(some[unusual], epoch, names)] if len(unusual) else []

@@ -46,7 +46,8 @@ class TokenizerStage(Stage):
     ) -> None:
         self.column = _check_name("column", column)
         self.max_length = None if max_length is None else check_int("max_length", max_length, 1)
-        self.keep = tuple(_check_name("keep", name) for name in ([keep] if isinstance(keep, str) else keep))
+        is_one = isinstance(keep, str) or not isinstance(keep, Iterable)
+        self.keep = tuple(_check_name("keep", name) for name in ([keep] if is_one else keep))
         self.outputs, names = dict(outputs), [name for name, _ in outputs]  # each one's kind of role; tokens first
         if clashes := [name for name in names if name in self.keep or names.count(name) > 1]:
             raise ValueError(f"{self.method} writes {clashes[0]!r}, so no other column can have that name")

@@ -144,7 +144,7 @@ class Replace(Mapped, stored_as="Replace"):
         """None if there is no good row to draw."""
         members, swaps = dict(enumerate(makeup.members)), []
         for slot, failure in failures.items():
-            for tries, other in enumerate(makeup.stand_ins(slot, self.draws, self.stage.alike)):
+            for tries, other in enumerate(makeup.stand_ins(slot, self.draws, self.stage.alike, list(members.values()))):
                 if tries == _MOST_TRIES:
                     raise self._no_stand_in(members[slot], failure)
                 link = makeup.item_of({slot: other})

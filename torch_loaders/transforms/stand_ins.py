@@ -6,7 +6,7 @@ a bucket. The steps between are then run again on the row that was drawn.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from ..core.column import to_values
 from ..core.columns import Columns, Reader
 from ..core.fillers import without_loss
-from ..core.indexed import Indexed, Link, Route, Routed, View
+from ..core.indexed import ENDLESS, Indexed, Link, Route, Routed, View
 from ..core.mapped import Mapped, blaming
 from ..core.node import Node
 from ..core.permutation import permute
@@ -101,6 +101,11 @@ def with_pools(node: Any) -> Indexed:
     endless = any(each.traits.endless for each in (node, *node.children))
     repeats = node.child and node.traits.epochs > node.child.traits.epochs
     if node.can_remake and (endless or repeats or node.traits.tail or node.traits.batched):
+        if node.picks_by_number and node.item_limit == ENDLESS and not (endless or node.traits.tail):
+            raise ValueError(
+                f'on_error="replace" would draw stand-ins also from the batches that {node.label()} leaves out: '
+                "hold rows out before batch() and bucket(), and pass over steps with advance()"
+            )
         return node.with_children(with_pools)
     return Pool(node)
 
@@ -205,8 +210,11 @@ class Makeup:
             link = link.node.original
         return link if hasattr(link.node, "peers") else None
 
-    def stand_ins(self, slot: int, seed: int, alike: Collection[str]) -> Iterator[Link]:
-        """The rows that could take the place of member `slot`, in an order drawn from the seed, epoch and row."""
+    def stand_ins(self, slot: int, seed: int, alike: Collection[str], used: Iterable[Link] = ()) -> Iterator[Link]:
+        """The rows that could take the place of member `slot`, in an order drawn from the seed, epoch and row.
+
+        A bucket's batch is the same on any layout, so there the rows that it has `used` can come last.
+        """
         member = self.members[slot]
         key = int(member.node.row_keys(np.array([member.row]), member.epoch, seed)[0])
         if isinstance(member.node, Pool) and not self.is_batch:
@@ -214,8 +222,10 @@ class Makeup:
         elif bucket := self.bucket:
             peers = bucket.node.peers(bucket.row, bucket.epoch)  # type: ignore[attr-defined]
             source = bucket.node.links(bucket.row, bucket.epoch)[0]
-            for places in _drawn(len(peers), key):
-                yield from (source._replace(row=row) for row in peers[places].tolist())
+            is_used = np.isin(peers, [each.row for each in used])
+            for some in (peers[~is_used], peers[is_used]):
+                for places in _drawn(len(some), key):
+                    yield from (source._replace(row=row) for row in some[places].tolist())
         else:
             inner = Makeup(member)
             yield from (inner.item_of({0: each}) for each in inner.stand_ins(0, seed, alike))

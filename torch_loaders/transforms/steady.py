@@ -14,7 +14,7 @@ from ..core.errors import MissingColumn
 from ..core.indexed import Indexed, Routed
 from ..core.mapped import Mapped
 from ..core.ragged import Array
-from ..core.role import by_name
+from ..core.role import OTHER, by_name
 from ..core.stage import Stage
 from .concat import Concat
 from .shuffle import Shuffle
@@ -82,6 +82,8 @@ def steady(node: Indexed, names: Sequence[str] | None, step: str) -> Steady:
 
 
 def _through_stage(node: Indexed, stage: Stage, names: Sequence[str] | None, step: str) -> Steady:
+    if names and "padded" in stage.reshapes and all(node.child.declared(name, False) == OTHER for name in names):
+        return steady(node.child, names, step)
     if stage.seed is None and not node.replaces_rows:
         sources: list[Any] = [stage.source_of(name) for name in names or ()]
         below = steady(node.child, sources if sources and None not in sources else None, step)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ..core.errors import check_choice, check_int
 from ..core.indexed import Indexed
 from ..core.node import Node
+from ..core.stage import Stage
 from ..transforms.batch import with_row_stage
 from ..transforms.custom import CustomStage, Transform
 from ..transforms.failures import Forgiving, ForgivingRandomMap, ForgivingTransform, check_share
@@ -31,7 +32,7 @@ class Options(NamedTuple):
             return parallel_map(node, stage, self.workers, self.processes)
         stage = stage.replaced(on_error=self.on_error, options=f", on_error={self.on_error!r}")
         if self.on_error == "skip":
-            _check_can_skip(node, stage.label())
+            _check_can_skip(node, stage)
             return SkipFailed(parallel_map(node, stage, self.workers, self.processes), max_failed)
         if not isinstance(node, Indexed):
             raise ValueError(
@@ -42,13 +43,15 @@ class Options(NamedTuple):
         return in_workers(replace, self.workers, self.processes) if check_int("workers", self.workers) else replace
 
 
-def _check_can_skip(node: Node, step: str) -> None:
-    if node.traits.batched:
-        raise ValueError(f'{step} works on rows, not batches: move it before batch(), or use on_error="replace"')
+def _check_can_skip(node: Node, stage: Stage) -> None:
+    """A transform may shorten a bucket's batches, which differ in size anyway."""
+    step, otherwise = stage.label(), ', or use on_error="replace"' * isinstance(node, Indexed)
+    if node.traits.batched and (stage.sees_batches or any(each.rows_in_batch for each in node.running())):
+        raise ValueError(f"{step} works on rows, not batches: move it before batch() or bucket(){otherwise}")
     if node.traits.tail not in (None, "uneven") and not node.traits.endless:
         raise ValueError(
             f"{step} after shard() would leave the ranks with unequal steps: "
-            'move it before shard(), or on an indexed pipe use on_error="replace"'
+            f"move it before shard(), or put repeat() before that{otherwise}"
         )
 
 
