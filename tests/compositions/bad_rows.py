@@ -7,7 +7,7 @@ from tests.compositions.functions import is_bad
 from tests.compositions.model import Item, fail_if, only_if, refuse_if
 from torch_loaders.core.permutation import derive, permute
 
-_HELD_OUT = 'after on_error="replace"'
+_OF_LATER_STEPS = {'after on_error="replace"', 'zip() after on_error="replace"'}
 
 
 def skipping(model, fn, **_):
@@ -32,7 +32,7 @@ def replacing(model, fn, **_):
             fail_if(not good, "every row fails")
             yield Item(good[0], item.key)
 
-    return maps.map(model.then(read, random=True, replaces=True, may_warn=model.may_warn | {_HELD_OUT}), fn)
+    return maps.map(model.then(read, random=True, replaces=True, may_warn=model.may_warn | _OF_LATER_STEPS), fn)
 
 
 def replacing_after_shard(model, fn, laps, tail, size):

@@ -128,6 +128,13 @@ def test_holding_rows_out_after_the_step_warns(subset):
         subset(rows().map(load, "replace"))
 
 
+def test_zipped_rows_are_replaced_together_and_else_it_warns():
+    labels = tl.from_arrays({"label": np.arange(COUNT)})
+    assert all(row["label"] == row["id"] for row in tl.zip([rows(), labels]).map(load, "replace"))
+    with pytest.warns(UserWarning, match="pairs a stand-in"):
+        tl.zip([rows().map(load, "replace"), labels])
+
+
 def test_a_stand_in_comes_from_its_own_source_of_a_mix():
     mix = tl.mix({"a": rows(60), "b": rows(60, 60)}, {"a": 1, "b": 1}).take(240).shard(0, 1)
     assert [number < 60 for number in ids(mix.map(load, "replace"))] == [number < 60 for number in ids(mix)]

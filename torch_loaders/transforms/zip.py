@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,6 +24,12 @@ _REMEDY = (
 
 def zip_nodes(nodes: Sequence[Node]) -> Node:
     inputs = checked_inputs(nodes, "zip()")
+    if any(step.replaces_rows for node in inputs for step in node.running()):
+        warnings.warn(
+            'zip() after on_error="replace" pairs a stand-in with what belongs to the failed row: '
+            "unless the pipes are unrelated, move that step after zip()",
+            stacklevel=3,
+        )
     if all(isinstance(node, Indexed) for node in inputs):
         return Zip(inputs)
     return StreamZip([as_stream(node) for node in inputs])
