@@ -10,7 +10,7 @@ from .api import load, read_csv, read_hdf5, read_jsonl, read_megatron, read_parq
 from .cache.saved_folder import MANIFEST
 from .formats.records.source import METADATA
 from .io.paths import check_paths, expand_paths
-from .media.folder_metadata import METADATA_NAMES
+from .media.folder_metadata import is_metadata
 from .media.folder_names import name_of
 from .media.headers import IMAGE_EXTENSIONS
 from .media.image_folder import read_images
@@ -72,7 +72,7 @@ def _not_about_images(files: list[str]) -> list[str]:
 
     def is_about(file: str) -> bool:
         name = os.path.basename(file)
-        return os.path.splitext(file)[0] in stems or name in METADATA_NAMES or name.upper().startswith("README")
+        return os.path.splitext(file)[0] in stems or is_metadata(file) or name.upper().startswith("README")
 
     return [file for file in files if file in images or not is_about(file)]
 

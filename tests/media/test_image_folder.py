@@ -197,6 +197,13 @@ def test_metadata_gives_the_columns_in_place_of_labels_and_captions(kind):
     assert column("text", "d", metadata=False, classes=False) == ["no", "", ""]
 
 
+@pytest.mark.parametrize("name", ["metadata.CSV", "Metadata.csv", "METADATA.JSONL"])
+def test_metadata_is_found_in_any_case(name):
+    table = lines({"file_name": "1.png", "text": "one"}) if "JSONL" in name else "file_name,text\n1.png,one\n"
+    write("d/1.png", **{f"d/{name}": table})
+    assert rows_of("d") == rows_of("d/*.png") == [{"image": "d/1.png", "text": "one"}]
+
+
 def test_metadata_may_name_further_images_and_rows_share_nothing():
     table = [{"file_name": "1.png", "mask_file_name": "m/1.png", "tags": ["a"]}, {"file_name": "2.png", "n": 1}]
     write("1.png", "2.png", "m/1.png", **{"metadata.jsonl": lines(*table)})

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..extend import DataError, SourceFile, read_table
 from .folder_names import Roots, extension, name_of, parent
 
-METADATA_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+_TABLE_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _OWN_NAMES = ("file_name", "image_file_name")
 _OF_ANOTHER = "_file_name"  # as in mask_file_name, which gives the column mask
 
@@ -17,6 +17,10 @@ _OF_ANOTHER = "_file_name"  # as in mask_file_name, which gives the column mask
 class Metadata(NamedTuple):
     rows: dict[str, dict[str, Any]]  # by the name of the image
     others: dict[str, dict[str, int]]  # for each further column of images and by that name, the file's number
+
+
+def is_metadata(path: str) -> bool:
+    return name_of(path).rpartition("/")[2].lower() in _TABLE_NAMES
 
 
 def read_metadata(

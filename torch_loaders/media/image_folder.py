@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import json
-import os
 import re
 import zlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..extend import DataError, PathsLike, Pipe, RowError, Source, SourceFile, check_paths, files_in, lazy, read_ranges
-from .folder_metadata import METADATA_NAMES, read_metadata
+from .folder_metadata import is_metadata, read_metadata
 from .folder_names import NO_DATA, Roots, composed, extension, find_classes, folder_of, name_of, parent
 from .folder_sizes import Sizes
 from .headers import IMAGE_EXTENSIONS, image_size
@@ -127,7 +126,7 @@ class ImageFolder(Source):
                 f"an image's name ends in one of {', '.join(sorted(IMAGE_EXTENSIONS))}"
             )
         beside = {name_of(file.path): file for file in [*self._unlisted_beside(images), *rest.values()]}
-        used = [file for name, file in beside.items() if self.metadata and name.rpartition("/")[2] in METADATA_NAMES]
+        used = [file for file in beside.values() if self.metadata and is_metadata(file.path)]
         if not used and (texts := _by_stem(beside)):
             used = list(filter(None, dict.fromkeys(_caption_of(name_of(file.path), texts) for file in images)))
         unused = rest.keys() - {file.path for file in used}
@@ -155,7 +154,7 @@ class ImageFolder(Source):
             for _ in range(0 if roots.lists_all_of(folder) else folder[len(roots.of(folder)) :].count("/") + 1):
                 wanted[path := folder_of(path)] = None
         return files_in(
-            list(wanted), lambda name: extension(name) in _CAPTIONS or name in METADATA_NAMES, self.storage_options
+            list(wanted), lambda name: extension(name) in _CAPTIONS or is_metadata(name), self.storage_options
         )
 
     def _note_all(self, kind: str, paths: list[str], cause: str = "") -> None:
@@ -231,8 +230,7 @@ class ImageFolder(Source):
         return len(self.layout.files["image"])
 
     def opens_slowly(self) -> bool:
-        tables = (file for file in self.listed_files if os.path.basename(file.path) in METADATA_NAMES)
-        return sum(file.size for file in tables) > _QUICK_METADATA_BYTES
+        return sum(file.size for file in self.listed_files if is_metadata(file.path)) > _QUICK_METADATA_BYTES
 
     def column_names(self) -> list[str]:
         files, captions, values, _ = self.layout
