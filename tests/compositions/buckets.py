@@ -21,7 +21,8 @@ def bucket(model, size, by, drop_last, budget=None, cost=None):
     only_if(not model.batched and not model.endless)
     only_if(all(isinstance(row.get("id"), int) for row in model.some_rows()))
     model = model.unsharded()
-    refuse_if(model.indexed and model.random_steps)  # the map after a random step could give other keys each time
+    # The map after a random step or a stand-in could give other keys each time.
+    refuse_if(model.indexed and (model.random_steps or model.replaces))
     only_if(not model.indexed or not model.random or (model.same_rows and not model.repeated))
     rows = maps.map(model, lambda row: only_if("id" in row) or with_key_and_cost(row))
     roles = roles_of(rows)

@@ -9,6 +9,7 @@ import torch_loaders as tl
 from tests.cache.helpers import node_of
 from tests.support import documents, items, write_files
 from tests.transforms.references import best_fit, check_resumes, streamed
+from torch_loaders.extend import Transform
 from torch_loaders.transforms.tokens import by_length
 
 KINDS = {"memory": lambda pipe: pipe, "cache": lambda pipe: pipe.cache(), "stream": streamed}
@@ -75,6 +76,22 @@ def test_a_mask_that_only_later_rows_have_is_not_dropped():
     rows = [{"input_ids": [1, 2]}] * 300 + [{"input_ids": [1, 2], "loss_mask": [0, 1]}] * 20
     with pytest.raises(tl.DataError, match="row 0: no column 'loss_mask'"):
         list(tl.from_iterable(rows).pack(4, method="fit"))
+
+
+class WithoutLabels(Transform):
+    writes = ("labels",)
+
+    def __call__(self, columns):
+        return {name: values for name, values in columns.items() if name != "labels"}
+
+
+@pytest.mark.parametrize("method", ["concat", "fit"])
+@pytest.mark.parametrize("without", [lambda pipe: pipe.rename(labels="old"), lambda pipe: pipe.then(WithoutLabels())])
+def test_labels_that_a_step_took_away_are_not_missed(without, method):
+    tokens = np.arange(8).reshape(4, 2)
+    rows = tl.zip([tl.from_arrays({"input_ids": tokens, "labels": tokens}), tl.from_arrays({"score": range(4)})])
+    packed = items(without(rows).pack(4, method=method, boundaries=False, columns=["input_ids"]))
+    assert [row["input_ids"] for row in packed] == [[0, 1, 2, 3], [4, 5, 6, 7]] and "labels" not in packed[0]
 
 
 @all_kinds
