@@ -47,7 +47,7 @@ def decode_images(model, size, crop, flip, seed, **_):
         return row | {"photo": (pixels[:, ::-1] if flip and draws[0] < 0.5 else pixels).tolist()}
 
     roles = model.roles | {"photo": OTHER}
-    return maps.each_item(model, change, seed if flip or crop == "random" else None, roles=roles)
+    return maps.each_item(model, change, seed if flip or crop == "random" else None, roles=roles, images=True)
 
 
 def aspect_buckets(model, sizes):

@@ -54,6 +54,7 @@ class Model:
     known_lengths: bool = True
     repeated: bool = False
     replaces: bool = False  # failed rows give way to others
+    images: bool = False  # a step has decoded some
     laps: int = 1  # the epochs that one pass uses
     random_steps: int = 0
     stride: int | None = None  # the rows of `shard` in each item, if that is fixed

@@ -186,7 +186,7 @@ def _joined(models):
     """What holds for rows that come from all of `models`."""
     models = [model.unsharded() for model in models]
     refuse_if(len({model.tail is None for model in models}) > 1 or len({model.batched for model in models}) > 1)
-    most = ("endless", "shuffled", "random", "repeated", "replaces", "laps", "random_steps")
+    most = ("endless", "shuffled", "random", "repeated", "replaces", "images", "laps", "random_steps")
     least = ("indexed", "same_rows", "known_lengths", "divisible", "clean")
     joined = models[0].but(
         **{name: max(getattr(model, name) for model in models) for name in most},

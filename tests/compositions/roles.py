@@ -37,8 +37,15 @@ def roles_of(model):
         heads, roles["tokens"] = ["tokens"], ("tokens", "tokens")
     only_if((heads or not lists) and ("tokens" not in lists or heads[0] == "tokens"))
     for name in lists:
-        roles[name] = roles[name] or _by_sample(name, heads, rows)
+        is_image = model.images and not by_name(name) and any(_axes(row.get(name)) == 3 for row in rows)
+        role = roles[name] or _by_sample(name, heads, rows)
+        varies = len({len(row[name]) for row in rows if is_list(row.get(name))}) > 1
+        roles[name] = OTHER if is_image and not roles[name] and not (varies and role[0] == "per_token") else role
     return roles | {name: ("class", None) if name == "labels" else OTHER for name in names if name not in lists}
+
+
+def _axes(value):
+    return 1 + max(map(_axes, value), default=0) if is_list(value) else 0
 
 
 def _by_sample(name, heads, rows):

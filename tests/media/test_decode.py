@@ -275,3 +275,35 @@ def test_columns_in_one_step_share_their_crop_flip_and_fate(on_error):
     assert np.array_equal(found[-1]["image"], alone[11]["image"])
     with pytest.raises(tl.DataError, match=r"row 2: column 'edit': .*empty, in decode_images\(\['image', 'edit'\]"):
         list(tl.from_iterable(rows).decode_images(["image", "edit"]))
+
+
+def normalised(row):
+    return {"pixels": row["image"] / 255, "input_ids": row["input_ids"]}
+
+
+@pytest.mark.parametrize(
+    "sizes", [[(8, 6), (6, 8)], [(6, 6), (6, 6)]], ids=["varied", "as high as the tokens are long"]
+)
+@pytest.mark.parametrize("options", [{}, {"workers": 2}, {"on_error": "skip"}, {"column": ["image"]}], ids=str)
+@pytest.mark.parametrize("kept", ["as it is", "cached", "saved"])
+def test_token_steps_leave_images_alone_after_a_users_function(sizes, options, kept, tmp_path):
+    rows = tl.from_iterable([{"image": encoded(photo(*size)), "input_ids": [1] * 6} for size in sizes])
+    pipe = rows.decode_images(**options).map(normalised)
+    if kept == "cached":
+        pipe = pipe.cache(tmp_path)
+    elif kept == "saved":
+        pipe.save(tmp_path / "saved")
+        pipe = tl.load(tmp_path / "saved")
+    for changed, tokens in (pipe.pad(10), 10), (pipe.crop(4), 4):
+        found = [(row["pixels"].shape, len(row["input_ids"])) for row in changed]
+        assert found == [((height, width, 3), tokens) for width, height in sizes]
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_frames_that_run_beside_the_tokens_are_no_image(saved, tmp_path):
+    rows = tl.from_iterable([{"image": PNG, "input_ids": [1] * length} for length in (5, 6, 7)]).decode_images()
+    pipe = rows.map(lambda row: row | {"frames": np.zeros((len(row["input_ids"]), 2, 3))})
+    if saved:
+        pipe.save(tmp_path / "saved")
+        pipe = tl.load(tmp_path / "saved")
+    assert [(row["frames"].shape, row["image"].shape) for row in pipe.crop(4)] == [((4, 2, 3), PIXELS.shape)] * 3

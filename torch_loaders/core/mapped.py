@@ -123,6 +123,10 @@ class _Staged(Node):
     def runs_user_code(self) -> bool:
         return self.stage.runs_user_code
 
+    @property
+    def makes_images(self) -> bool:
+        return self.stage.makes_images
+
     def decoder(self) -> Any:
         return self.stage.decoder()
 

@@ -109,6 +109,11 @@ class Step(Recipe):
         """Whether this step itself does. `traits.user_code` also counts the steps before it."""
         return not self.is_ours
 
+    @property
+    def makes_images(self) -> bool:
+        """After such a step, an array with three axes is taken for an image, whatever made or named it."""
+        return False
+
     def decoder(self) -> Any:
         """For a step that tokenizes, the stage that can turn its ids back into text."""
         return None

@@ -17,6 +17,8 @@ from .pixels import INTERPOLATIONS, render
 
 
 class DecodeImages(Transform):
+    makes_images = True
+
     def __init__(
         self,
         column: str,
@@ -138,6 +140,8 @@ class DecodeImages(Transform):
 
 class DecodeTogether(Transform):
     """Several images of a row, such as a picture and its edit, with one crop and one flip."""
+
+    makes_images = True
 
     def __init__(self, decoders: Sequence[DecodeImages]) -> None:
         names = [each.column for each in decoders]

@@ -32,6 +32,7 @@ class Transform(Recipe):
     roles: Mapping[str, Role] = MappingProxyType({})  # of the columns that it makes
     writes: Collection[str] | None = None  # if set, the only columns that it adds, changes or drops
     alike: Collection[str] = ()  # columns that set how a row is treated, and that its stand-in must share
+    makes_images = False  # if set, later arrays with three axes are not guessed to be sequences
 
     def __call__(self, columns: dict[str, Any], *rngs: Any) -> Mapping[str, Any]:
         """A dict of columns, each an array or a list with one entry a row. Each result must depend on its row alone."""
@@ -88,6 +89,10 @@ class CustomStage(MapBatches):
     def label(self) -> str:
         own = str(self.fn.label())
         return f"{own[:-1]}{self.options})".replace("(, ", "(") if own.endswith(")") else own
+
+    @property
+    def makes_images(self) -> bool:
+        return bool(self.fn.makes_images)
 
     def traits(self, upstream: Traits) -> Traits:
         return upstream.but(user_code=True) if self.source_of(TOKENS) else super().traits(upstream)
