@@ -265,6 +265,12 @@ class Mapped(_Staged, Indexed, stored_as="Mapped"):
             keys = hash_rows(keys[0], np.arange(len(rows)))
         return self.stage.windows(rows, keys)
 
+    def is_known_to_have(self, name: str) -> bool:
+        if not self.stores_lengths or self.column_names() is not None:
+            return super().is_known_to_have(name)
+        source = self.stage.source_of(name)  # such a stage says which columns it passes on, and by which names
+        return source is not None and self.child.is_known_to_have(source)
+
     def for_counting(self) -> Self:
         return self.replaced(stage=Stage())
 

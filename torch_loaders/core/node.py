@@ -246,6 +246,11 @@ class Node(Step):
         each = [child.column_names() for child in self.children] if self.keeps_columns else [None]
         return None if None in each else list({name: None for names in each for name in names or ()})
 
+    def is_known_to_have(self, name: str) -> bool:
+        """Whether some row has this column, by what this step or an earlier one knows without reading rows."""
+        names = self.column_names()
+        return any(child.is_known_to_have(name) for child in self.children) if names is None else name in names
+
     def for_sample(self) -> Node:
         """A node with the same kind of rows, to look at a few: alike on all ranks, and of no effect on any pass."""
         return self if self.stores_rows else self.with_children(lambda child: child.for_sample())

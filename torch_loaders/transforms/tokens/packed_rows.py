@@ -14,7 +14,7 @@ from ...core.columns import Columns, Reader
 from ...core.counts import Counts
 from ...core.errors import DataError, RowError, check_int
 from ...core.indexed import Indexed, Link
-from ...core.mapped import Mapped, blaming
+from ...core.mapped import blaming
 from ...core.node import Node, lazy
 from ...core.permutation import hash_rows
 from ...core.ragged import Array, Ragged, offsets_of
@@ -250,7 +250,7 @@ class IndexedPacked(Packed, Indexed):
             names = self.names_to_pack(sample) if len(sample) else []
         except RowError as error:
             raise DataError(f"{self.child.describe(0, 0)}: {error}") from None
-        late = [name for name in SUPERVISION if name not in sample and _is_known(self.child, name)]
+        late = [name for name in SUPERVISION if name not in sample and self.child.is_known_to_have(name)]
         return names + late if names else []
 
     @lazy
@@ -286,12 +286,3 @@ class IndexedPacked(Packed, Indexed):
         documents, starts, stops, _ = self.packed_pieces(np.array([row]), epoch)
         windows = zip(starts.tolist(), stops.tolist(), offsets_of(stops - starts).tolist(), strict=False)
         return [Link(self.child, each, epoch, window) for each, window in zip(documents.tolist(), windows, strict=True)]
-
-
-def _is_known(node: Node, name: str) -> bool:
-    """Whether some row has this column, although the sample may not."""
-    if (names := node.column_names()) is not None:
-        return name in names
-    if isinstance(node, Mapped) and node.stores_lengths:  # it says which columns it passes on, and by which names
-        return (source := node.stage.source_of(name)) is not None and _is_known(node.child, source)
-    return any(_is_known(child, name) for child in node.children)
