@@ -38,9 +38,7 @@ def roles_of(model):
     only_if((heads or not lists) and ("tokens" not in lists or heads[0] == "tokens"))
     for name in lists:
         is_image = model.images and not by_name(name) and any(_axes(row.get(name)) == 3 for row in rows)
-        role = roles[name] or _by_sample(name, heads, rows)
-        varies = len({len(row[name]) for row in rows if is_list(row.get(name))}) > 1
-        roles[name] = OTHER if is_image and not roles[name] and not (varies and role[0] == "per_token") else role
+        roles[name] = roles[name] or _by_sample(name, heads, rows, is_image)
     return roles | {name: ("class", None) if name == "labels" else OTHER for name in names if name not in lists}
 
 
@@ -48,7 +46,7 @@ def _axes(value):
     return 1 + max(map(_axes, value), default=0) if is_list(value) else 0
 
 
-def _by_sample(name, heads, rows):
+def _by_sample(name, heads, rows, is_image):
     rows = [row for row in rows if is_list(row.get(name))]
     only_if(len(rows) >= 6)  # with fewer, it matters which of them are sampled
     varies = len({len(row[name]) for row in rows}) > 1
@@ -56,14 +54,15 @@ def _by_sample(name, heads, rows):
         return "targets", name
     for head in heads:
         share = sum(len(row[name]) == len(row.get(head) or ()) for row in rows) / len(rows)
-        if varies or len({len(row.get(head) or ()) for row in rows}) == 1:
+        tokens_vary = len({len(row.get(head) or ()) for row in rows}) > 1
+        if varies or not tokens_vary:
             only_if(not 0.25 < share < 0.75)
-            if share > 0.5:
+            if share > 0.5 and (tokens_vary or not is_image):
                 return "labels" if name == "labels" else "per_token", head
     if name == "labels":
         return "targets" if varies else "classes", name
     integers = all(type(value) is int for row in rows for value in row[name])
-    return ("sequence", name) if varies or integers else OTHER
+    return ("sequence", name) if (varies or integers) and not is_image else OTHER
 
 
 def chosen_roles(roles, columns, alone=False):

@@ -282,7 +282,9 @@ def normalised(row):
 
 
 @pytest.mark.parametrize(
-    "sizes", [[(8, 6), (6, 8)], [(6, 6), (6, 6)]], ids=["varied", "as high as the tokens are long"]
+    "sizes",
+    [[(8, 6), (6, 8)], [(6, 6), (6, 6)], [(6, 6), (8, 6), (6, 8)]],
+    ids=["varied", "as high as the tokens are long", "mostly so"],
 )
 @pytest.mark.parametrize("options", [{}, {"workers": 2}, {"on_error": "skip"}, {"column": ["image"]}], ids=str)
 @pytest.mark.parametrize("kept", ["as it is", "cached", "saved"])

@@ -81,7 +81,7 @@ class Roles(Recipe):
         roles = {name: role for name in found if (role := self._certain(name))}
         heads = sorted((name for name in roles if roles[name].kind == "tokens"), key=lambda name: name != TOKENS)
         for name in image_names(self.node, lambda: self.sample):
-            if not (found[name].varies and any(found[name].runs_beside(found[head]) for head in heads)):
+            if not any(found[head].varies and found[name].runs_beside(found[head]) for head in heads):
                 roles.setdefault(name, OTHER)
         for name, lengths in found.items() if not heads else ():
             if not by_name(name) and name not in roles and (lengths.integers or lengths.varies):
