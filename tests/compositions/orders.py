@@ -177,7 +177,8 @@ def cache(model):
 def save_and_load(model):
     refuse_if(model.endless)
     only_if(not model.unsharded().tail)
-    kept = {name: getattr(model, name) for name in ("roles", "pad_id", "batched", "clean", "may_warn", "shifted")}
+    names = ("roles", "pad_id", "batched", "clean", "may_warn", "shifted", "images")
+    kept = {name: getattr(model, name) for name in names}
     only_if(not model.batched)
     return _renumbered(type(model)(None, True, **kept), lambda _: model.read(Pass()))
 

@@ -287,7 +287,7 @@ def normalised(row):
     ids=["varied", "as high as the tokens are long", "mostly so"],
 )
 @pytest.mark.parametrize("options", [{}, {"workers": 2}, {"on_error": "skip"}, {"column": ["image"]}], ids=str)
-@pytest.mark.parametrize("kept", ["as it is", "cached", "saved"])
+@pytest.mark.parametrize("kept", ["as it is", "cached", "saved", "changed after load", "saved twice"])
 def test_token_steps_leave_images_alone_after_a_users_function(sizes, options, kept, tmp_path):
     rows = tl.from_iterable([{"image": encoded(photo(*size)), "input_ids": [1] * 6} for size in sizes])
     pipe = rows.decode_images(**options).map(normalised)
@@ -296,9 +296,25 @@ def test_token_steps_leave_images_alone_after_a_users_function(sizes, options, k
     elif kept == "saved":
         pipe.save(tmp_path / "saved")
         pipe = tl.load(tmp_path / "saved")
+    elif kept != "as it is":
+        rows.decode_images(**options).save(tmp_path / "saved")
+        if kept == "saved twice":
+            tl.load(tmp_path / "saved").save(tmp_path / "again")
+        pipe = tl.load(tmp_path / ("again" if kept == "saved twice" else "saved")).map(normalised)
     for changed, tokens in (pipe.pad(10), 10), (pipe.crop(4), 4):
         found = [(row["pixels"].shape, len(row["input_ids"])) for row in changed]
         assert found == [((height, width, 3), tokens) for width, height in sizes]
+
+
+def test_save_runs_a_function_of_images_once_for_each_row(tmp_path):
+    def logged(row):
+        with open(tmp_path / "calls", "a") as calls:
+            print(row["number"], file=calls)
+        return {"pixels": row["image"] / 255}
+
+    rows = tl.from_iterable([{"image": PNG, "number": number} for number in range(5)])
+    rows.decode_images().map(logged).save(tmp_path / "saved")
+    assert sorted((tmp_path / "calls").read_text().split()) == list("01234")
 
 
 @pytest.mark.parametrize("saved", [False, True])

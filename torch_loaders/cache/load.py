@@ -63,6 +63,10 @@ class Saved(Parts, stored_as="Saved"):
             return {kind for step in self.manifest["steps"] if (kind := _FORMAT_1_STEPS.get(step.partition("(")[0]))}
         return self.manifest.get("reshaped", ())
 
+    @property
+    def makes_images(self) -> bool:
+        return bool(self.manifest.get("images"))
+
     def check(self, manifest: dict[str, Any]) -> None:
         """A copy that was left unfinished is found now, not hours into a run."""
         for record in manifest["parts"]:

@@ -10,9 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from ..core.errors import DataError, LoaderError
-from ..core.node import Node, all_counters, reshaped
-from ..core.role import OTHER
-from ..core.roles import Roles, first_row, image_names
+from ..core.node import Node, all_counters, has_images, reshaped
 from ..distributed.launcher import Launch
 from ..transforms.rules import check_finite, unsharded
 from ..transforms.tokens.pad import pad_id_of
@@ -134,6 +132,7 @@ class Saving:
             "roles": _declared_roles(self.steps, records),
             "inputs": inputs,
             **({"in_order": True} if self.in_order else {}),
+            **({"images": True} if has_images(self.steps) else {}),
             "parts": records,
         }
 
@@ -303,10 +302,6 @@ def _declared_roles(node: Node, records: list[Record]) -> dict[str, list[Any]]:
     kinds = {(name, layout[0]): None for record in records for name, layout in record["columns"].items()}
     names = [name for name, kind in kinds if kind not in ("number", "text", "bytes")]
     roles = {name: role for name in names if (role := node.declared(name, guess=True))}
-    if undeclared := [name for name in names if name not in roles]:
-        found = Roles(node)  # after `load`, no step would tell the rule that these are images
-        images = [name for name in image_names(node, lambda: first_row(node)) if name in undeclared]
-        roles |= {name: OTHER for name in images if found.of(name) == OTHER}
     pad_ids = {name: pad_id_of(role, node) for name, role in roles.items() if role.kind == "tokens"}
     return {name: [role.kind, role.group, pad_ids.get(name)] for name, role in roles.items()}
 

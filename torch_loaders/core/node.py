@@ -354,6 +354,11 @@ def reshaped(node: Node) -> set[str]:
     return {kind for step in node.walk() for kind in step.reshapes}
 
 
+def has_images(node: Node) -> bool:
+    """Whether a step up to `node` has made images: see `Step.makes_images`."""
+    return any(step.makes_images for step in node.walk())
+
+
 class Combined(Node):
     """A step with several inputs."""
 

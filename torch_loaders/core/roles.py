@@ -8,7 +8,7 @@ every rank and in every epoch.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from .batches import rows_to_look_at
 from .column import is_sequence, to_values
 from .columns import Columns, size_of
 from .indexed import Indexed
-from .node import Node, Recipe, lazy
+from .node import Node, Recipe, has_images, lazy
 from .ragged import Array
 from .role import IGNORED, OTHER, TOKENS, Role, by_name
 from .stream import Context, Stream
@@ -80,8 +80,9 @@ class Roles(Recipe):
         found = {name: _Lengths.of(rows) for name, rows in values.items() if any(map(is_sequence, rows))}
         roles = {name: role for name in found if (role := self._certain(name))}
         heads = sorted((name for name in roles if roles[name].kind == "tokens"), key=lambda name: name != TOKENS)
-        for name in image_names(self.node, lambda: self.sample):
-            if not any(found[head].varies and found[name].runs_beside(found[head]) for head in heads):
+        for name in found if has_images(self.node) else ():  # an image's height would pass for a length
+            is_image = not by_name(name) and any(is_sequence(value) and value.ndim == 3 for value in values[name])
+            if is_image and not any(found[head].varies and found[name].runs_beside(found[head]) for head in heads):
                 roles.setdefault(name, OTHER)
         for name, lengths in found.items() if not heads else ():
             if not by_name(name) and name not in roles and (lengths.integers or lengths.varies):
@@ -102,17 +103,6 @@ class Roles(Recipe):
             else:
                 roles[name] = Role("sequence", name) if found[name].integers or found[name].varies else OTHER
         return {name: roles.get(name, Role("class") if name == "labels" else OTHER) for name in values}
-
-
-def image_names(node: Node, sample: Callable[[], Columns]) -> list[str]:
-    """The columns that may hold images after a user's function. An image's height would pass for a length."""
-    if not any(step.makes_images for step in node.walk()):
-        return []
-    return [
-        name
-        for name, column in sample().stored.items()
-        if not by_name(name) and any(is_sequence(value) and value.ndim == 3 for value in to_values(column))
-    ]
 
 
 def first_row(node: Node) -> Columns:
